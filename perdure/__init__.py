@@ -1,0 +1,3 @@
+"""Perdure: an AI agent that finishes what it starts."""
+
+__version__ = "0.1.0"

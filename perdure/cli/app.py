@@ -1,0 +1,48 @@
+"""The command tree, and the one place where an error becomes a sentence and an exit code."""
+
+import io
+import sys
+from typing import Annotated
+
+import typer
+
+from perdure import __version__
+from perdure.cli import demo, service, sessions, turns
+from perdure.cli.console import say
+from perdure.errors import PerdureError
+
+app = typer.Typer(
+    no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False
+)
+
+for command in (
+    *(turns.run, turns.attach, turns.stop, demo.demo),
+    *(service.status, service.ui, service.serve, service.worker, service.down),
+):
+    app.command()(command)
+app.add_typer(sessions.app, name="sessions")
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"perdure {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Perdure: an AI agent that finishes what it starts."""
+
+
+def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        app(prog_name="perdure")
+    except PerdureError as error:
+        say(str(error))
+        sys.exit(error.exit_code)

@@ -1,0 +1,33 @@
+"""Results go to standard output, progress to standard error."""
+
+import json
+import re
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+# Text from a model, a tool or a provider must not drive the user's terminal.
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def write_result(text: str) -> None:
+    sys.stdout.write(_CONTROLS.sub("", text) if sys.stdout.isatty() else text)
+    sys.stdout.flush()
+
+
+def say(text: str) -> None:
+    print(_CONTROLS.sub("", text), file=sys.stderr, flush=True)
+
+
+def one_line(text: str, width: int = 100) -> str:
+    text = " ".join(text.split())
+    return text if len(text) <= width else text[: width - 1] + "…"
+
+
+def write_json(value: Any) -> None:
+    print(json.dumps(value, indent=2))
+
+
+def write_table(rows: Sequence[Sequence[str]]) -> None:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    write_result("".join("  ".join(map(str.ljust, row, widths)).rstrip() + "\n" for row in rows))

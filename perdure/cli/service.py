@@ -1,0 +1,99 @@
+"""`serve`, `worker`, `down`, `status` and `ui`."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from perdure.cli.client import Client
+from perdure.cli.console import say, write_json, write_result, write_table
+from perdure.cli.lifecycle import stop_service
+from perdure.cli.sessions import AsJson
+from perdure.errors import PerdureError
+from perdure.home import Home, ServiceRecord
+
+
+def serve(background: Annotated[bool, typer.Option("--background", hidden=True)] = False) -> None:
+    """Run the service in the foreground: worker, HTTP API and embedded Temporal server."""
+    from perdure.service.process import run_until_signalled
+    from perdure.service.serve import serve
+
+    run_until_signalled(serve(_created_home(), background=background))
+
+
+def worker() -> None:
+    """Run one more worker for the same database and Temporal server."""
+    from perdure.service.assembly import run_worker
+    from perdure.service.process import run_until_signalled
+
+    run_until_signalled(run_worker(_created_home()))
+
+
+def down() -> None:
+    """Stop the service and its Temporal server. Open turns go on when it starts again."""
+    say("Stopped the service." if shut_down(Home.from_environment()) else "The service is not running.")
+
+
+def shut_down(home: Home) -> bool:
+    if service := home.running_service():
+        home.stopped_on_purpose.touch()  # Or a command that follows a turn would start it again.
+        stop_service(home, service)
+    # A killed service leaves its Temporal server behind. The lock keeps a new one from adopting it now.
+    if home.temporal.exists() and (lock := home.try_service_lock()):
+        import asyncio
+
+        from perdure.temporal.embedded import EmbeddedServer
+
+        with lock:
+            asyncio.run(EmbeddedServer(home).stop())
+    return service is not None
+
+
+def status(as_json: AsJson = False) -> None:
+    """Say whether the service is running, and where. Starts nothing."""
+    home = Home.from_environment()
+    service = home.running_service()
+    ready = service if service and service.url else None
+    temporal = dict((ready and ready.temporal) or dict.fromkeys(["address", "namespace", "ui", "pid"]))
+    if as_json:
+        where = {"pid": service and service.pid, "url": ready and ready.url, "temporal": temporal}
+        write_json({"running": ready is not None, **where, "home": str(home.path)})
+    elif ready:
+        rows = [
+            [
+                "Service",
+                f"running in the {'background' if ready.background else 'foreground'}, pid {ready.pid}",
+            ],
+            ["API", str(ready.url)],
+            ["Temporal", f"{temporal['address']}, namespace {temporal['namespace']}"],
+            *([["Temporal UI", str(temporal["ui"])]] if temporal["ui"] else []),
+            ["Home", str(home.path)],
+        ]
+        write_table(rows)
+    else:
+        write_result(f"The service is {'starting' if service else 'not running'} (home {home.path}).\n")
+
+
+def ui() -> None:
+    """Open Temporal's UI, starting the service if need be."""
+    open_temporal_ui(Client().connect())
+
+
+def open_temporal_ui(service: ServiceRecord, page: str = "") -> None:
+    import webbrowser
+
+    assert service.temporal is not None
+    if not service.temporal["ui"]:
+        raise PerdureError(
+            f"This home uses the Temporal server at {service.temporal['address']}: open its own UI."
+        )
+    url = f"{service.temporal['ui']}/namespaces/{service.temporal['namespace']}/workflows{page}"
+    write_result(url + "\n")
+    if sys.stdout.isatty():
+        webbrowser.open(url)
+
+
+def _created_home() -> Home:
+    home = Home.from_environment()
+    home.create()
+    return home

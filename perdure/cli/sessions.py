@@ -1,0 +1,68 @@
+"""`sessions list`, `show` and `delete`."""
+
+from datetime import datetime
+from typing import Annotated
+
+import typer
+
+from perdure.cli.client import Client, Json, session_path
+from perdure.cli.console import say, write_json, write_result, write_table
+from perdure.cli.turns import SessionName
+
+app = typer.Typer(help="List, read and delete sessions.", no_args_is_help=True)
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+_TABLE_ROWS = 50
+
+
+@app.command("list")
+def list_sessions(
+    as_json: AsJson = False,
+    limit: Annotated[
+        int | None, typer.Option(min=1, help=f"Default: {_TABLE_ROWS}, or all with --json.")
+    ] = None,
+) -> None:
+    """List sessions, the most recently used first."""
+    limit = limit or (None if as_json else _TABLE_ROWS)
+    sessions = Client().call("GET", "/api/sessions" + (f"?limit={limit}" if limit else ""))
+    if as_json:
+        return write_json(sessions)
+    if not sessions:
+        return say("There are no sessions yet.")
+    rows = [
+        [s["session"], s["state"], str(s["turns"]), _local_time(s["updated_at"]), s["workspace"]]
+        for s in sessions
+    ]
+    write_table([["SESSION", "STATE", "TURNS", "LAST USED", "WORKSPACE"], *rows])
+    if len(sessions) == limit:
+        say(f"These are the latest {limit}; --limit shows more.")
+    return None
+
+
+@app.command()
+def show(name: SessionName, as_json: AsJson = False) -> None:
+    """Print a session's messages."""
+    session = Client().call("GET", f"{session_path(name)}/transcript")
+    if as_json:
+        write_json(session)
+    else:
+        heading = f"{session['session']} ({session['state']}) in {session['workspace']}"
+        write_result("\n\n".join([heading, *map(_render, session["messages"])]) + "\n")
+
+
+@app.command()
+def delete(name: SessionName) -> None:
+    """Delete a session for good, and end its commands. Its workspace stays."""
+    Client().call("DELETE", session_path(name))
+    say(f"Deleted {name}.")
+
+
+def _render(message: Json) -> str:
+    speaker = f"tool {message['name']}" if message["role"] == "tool" else message["role"]
+    calls = [f"→ {call['name']} {call['arguments']}" for call in message.get("calls", ())]
+    return "\n".join(filter(None, [f"[{speaker}]", message["content"].rstrip(), *calls]))
+
+
+def _local_time(iso: str) -> str:
+    return f"{datetime.fromisoformat(iso).astimezone():%Y-%m-%d %H:%M}"

@@ -1,0 +1,70 @@
+"""The interface that an execution environment implements.
+
+An effect takes two moves. *Preparing* it changes nothing that the user sees and returns a handle.
+*Carrying it out* by that handle happens at most once, however many processes try and whenever they
+die. The ledger picks one handle per tool call, which makes the call itself happen once.
+"""
+
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from perdure.environments.text import Page, PageRequest, Search
+from perdure.schemas.records import Intent
+
+
+@dataclass(frozen=True)
+class CommandStatus:
+    state: Literal["running", "exited", "killed", "lost"]
+    """Lost: it began and ended, and nobody saw how."""
+    exit_code: int | None = None
+    kill_reason: str = ""
+
+
+class Command(Protocol):
+    """A shell command that belongs to no worker, so any of them can attach to it."""
+
+    handle: str
+
+    async def source(self) -> str: ...
+
+    async def start(self) -> None:
+        """Does nothing if the command has ever been started."""
+
+    async def status(self) -> CommandStatus: ...
+
+    async def wait(self, seconds: float, *, from_start: bool = False) -> CommandStatus:
+        """Wait until it ends or `seconds` have passed, counted from now or from its start."""
+
+    async def output(self, limit: int) -> str:
+        """Standard output and error, interleaved. Beyond `limit` bytes, the middle is left out."""
+
+    async def send(self, text: str) -> None: ...
+
+    async def kill(self, reason: str) -> None:
+        """End its whole process group."""
+
+
+class Environment(Protocol):
+    async def read_bytes(self, path: str, limit: int) -> bytes: ...
+
+    async def read_page(self, path: str, request: PageRequest) -> Page: ...
+
+    async def search(self, path: str, search: Search) -> None:
+        """Feed `search` the file, or the files under the folder that version control would see."""
+
+    async def prepare_write(self, label: str, path: str, data: bytes) -> str: ...
+
+    async def commit_write(self, handle: str) -> None:
+        """Replace the file in one move, unless that has been done."""
+
+    async def prepare_command(self, label: str, source: str, *, background: bool) -> str: ...
+
+    def command(self, handle: str) -> Command: ...
+
+    async def background_commands(self) -> list[Command]: ...
+
+    async def discard(self, intent: Intent) -> None:
+        """Make sure that a prepared effect does nothing more, and free what it holds."""
+
+    async def erase(self) -> None:
+        """End the session's commands and delete their output. The workspace stays."""

@@ -1,0 +1,29 @@
+"""Errors sorted by who can act on them. Each message is one sentence meant for that reader."""
+
+
+class PerdureError(Exception):
+    """Something the user should be told, without a traceback."""
+
+    exit_code = 1
+
+
+class UsageError(PerdureError):
+    """The user can correct the command or request."""
+
+    exit_code = 2
+
+
+class SettingsError(UsageError):
+    """The user can correct a setting."""
+
+
+class NotFoundError(PerdureError):
+    """No such session or message for this user."""
+
+
+class UnavailableError(PerdureError):
+    """The store or Temporal cannot be reached now. Waiting is the cure."""
+
+
+class ToolError(Exception):
+    """The model can correct the call or change course."""

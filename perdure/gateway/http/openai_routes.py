@@ -1,0 +1,182 @@
+"""The OpenAI-compatible routes."""
+
+import os
+import time
+from contextlib import aclosing
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from aiohttp import web
+from pydantic import BaseModel, Field, field_validator
+
+from perdure.errors import NotFoundError, UsageError
+from perdure.gateway.http.wire import (
+    CALLER,
+    EventStream,
+    error_body,
+    error_response,
+    json_response,
+    parse_body,
+)
+from perdure.gateway.inbox import Inbox, Incoming
+from perdure.preview import Preview
+from perdure.schemas.events import Finished, TextDelta
+from perdure.schemas.messages import AssistantMessage, Message, UserMessage
+from perdure.schemas.records import Receipt
+
+MODEL = "perdure"
+_MODEL_CARD = {"id": MODEL, "object": "model", "created": 0, "owned_by": "perdure"}
+_FINISH_REASONS = {"answered": "stop", "paused": "length"}
+
+
+class _ChatMessage(BaseModel):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str = ""
+
+    @field_validator("content", mode="before")
+    @classmethod
+    def _join_parts(cls, content: Any) -> Any:
+        if not isinstance(content, list):
+            return "" if content is None else content
+        if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
+            raise ValueError("only text parts are supported")
+        return "\n".join(part["text"] for part in content)
+
+    def as_history(self) -> Message:
+        if self.role == "assistant":
+            return AssistantMessage(content=self.content)
+        # The caller's own tools are not ours to pair results with, so their output stays as text.
+        return UserMessage(content=f"[Tool output]\n{self.content}" if self.role == "tool" else self.content)
+
+
+class _StreamOptions(BaseModel):
+    include_usage: bool = False
+
+
+class _ChatRequest(BaseModel):
+    model: str = MODEL
+    messages: list[_ChatMessage] = Field(min_length=1, max_length=20_000)
+    stream: bool | None = False
+    stream_options: _StreamOptions | None = None
+    n: Literal[1] | None = 1
+
+
+@dataclass
+class OpenAIRoutes:
+    inbox: Inbox
+
+    def routes(self) -> list[web.RouteDef]:
+        return [
+            web.post("/v1/chat/completions", self.chat_completions),
+            web.get("/v1/models", self.models),
+            web.get(f"/v1/models/{MODEL}", self.model),
+        ]
+
+    async def models(self, request: web.Request) -> web.Response:
+        return json_response({"object": "list", "data": [_MODEL_CARD]})
+
+    async def model(self, request: web.Request) -> web.Response:
+        return json_response(_MODEL_CARD)
+
+    async def chat_completions(self, request: web.Request) -> web.StreamResponse:
+        body = await parse_body(request, _ChatRequest)
+        if body.model != MODEL:
+            return error_response(404, f"The only model here is {MODEL!r}.", "model_not_found")
+        receipt = await self.inbox.submit(_incoming(request, body))
+        if body.stream:
+            return await self._stream(
+                request, receipt, bool(body.stream_options and body.stream_options.include_usage)
+            )
+        return await self._whole(receipt)
+
+    async def _whole(self, receipt: Receipt) -> web.Response:
+        async with aclosing(self.inbox.follow(receipt)) as events:
+            finished = await anext(event async for event in events if isinstance(event, Finished))
+        if reason := _FINISH_REASONS.get(finished.status):
+            choice = {
+                "index": 0,
+                "message": {"role": "assistant", "content": finished.text},
+                "finish_reason": reason,
+            }
+            response = json_response(
+                _envelope(receipt, "chat.completion") | {"choices": [choice], "usage": _usage(finished)}
+            )
+        else:
+            response = error_response(502, finished.text, f"turn_{finished.status}")
+            # OpenAI's clients repeat a request after a 5xx, which here would run the task again.
+            response.headers["X-Should-Retry"] = "false"
+        response.headers["X-Session-Id"] = receipt.session.name
+        return response
+
+    async def _stream(
+        self, request: web.Request, receipt: Receipt, include_usage: bool
+    ) -> web.StreamResponse:
+        stream = await EventStream.open(request, {"X-Session-Id": receipt.session.name})
+        envelope, preview = _envelope(receipt, "chat.completion.chunk"), Preview()
+
+        async def send(delta: dict[str, str], finish_reason: str | None = None) -> None:
+            await stream.send(
+                envelope | {"choices": [{"index": 0, "delta": delta, "finish_reason": finish_reason}]}
+            )
+
+        async def conclude(finished: Finished) -> None:
+            if finished.status not in _FINISH_REASONS:
+                await stream.send(error_body(finished.text, f"turn_{finished.status}"))
+                return
+            # A pause's text follows the last step's, and is no part of it.
+            if rest := preview.finish(finished.step + (finished.status != "answered"), finished.text):
+                await send({"content": rest})
+            await send({}, _FINISH_REASONS[finished.status])
+            if include_usage:
+                await stream.send(envelope | {"choices": [], "usage": _usage(finished)})
+
+        await send({"role": "assistant", "content": ""})
+        try:
+            async with aclosing(self.inbox.follow(receipt)) as events:
+                async for event in events:
+                    if isinstance(event, Finished):
+                        await conclude(event)
+                    elif isinstance(event, TextDelta) and (
+                        text := preview.add(event.step, event.offset, event.text)
+                    ):
+                        await send({"content": text})
+                    else:
+                        await stream.keep_alive()
+        except NotFoundError as error:
+            await stream.send(error_body(str(error), "not_found"))
+        await stream.write(b"data: [DONE]\n\n")
+        return stream.response
+
+
+def _incoming(request: web.Request, body: _ChatRequest) -> Incoming:
+    session = request.headers.get("X-Session-Id")
+    instructions = [m.content for m in body.messages if m.role in ("system", "developer")]
+    said = [m for m in body.messages if m.role not in ("system", "developer")]
+    if session is not None:
+        said = [m for m in said if m.role == "user"][-1:]  # The session has its own history.
+    if not said or said[-1].role != "user":
+        raise UsageError("The conversation must end with a message from the user.")
+    return Incoming(
+        sender=request[CALLER],
+        channel="api",
+        text=said[-1].content,
+        session=session,
+        idempotency_key=request.headers.get("Idempotency-Key"),
+        shell=os.environ,
+        instructions=instructions,
+        history=tuple(message.as_history() for message in said[:-1] if message.content),
+    )
+
+
+def _envelope(receipt: Receipt, kind: str) -> dict[str, Any]:
+    return {
+        "id": f"chatcmpl-{receipt.message_id}",
+        "object": kind,
+        "created": int(time.time()),
+        "model": MODEL,
+    }
+
+
+def _usage(finished: Finished) -> dict[str, int]:
+    counts = finished.usage.model_dump()
+    return counts | {"total_tokens": sum(counts.values())}

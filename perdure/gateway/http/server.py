@@ -1,0 +1,111 @@
+"""The web application: who may call, and how errors are told."""
+
+import hmac
+import logging
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, field
+from socket import socket
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+from sqlalchemy import select
+
+from perdure.errors import NotFoundError, PerdureError, SettingsError, UnavailableError, UsageError
+from perdure.gateway.http.command_routes import CommandRoutes
+from perdure.gateway.http.openai_routes import OpenAIRoutes
+from perdure.gateway.http.wire import CALLER, error_response, json_response
+from perdure.gateway.inbox import Inbox
+from perdure.store.sessions import OWNER
+from perdure.temporal.connection import TemporalConnection
+
+logger = logging.getLogger(__name__)
+
+MAX_BODY_BYTES = 16 << 20
+
+_STATUSES: dict[type[PerdureError], tuple[int, str]] = {
+    UsageError: (400, "bad_request"),
+    SettingsError: (400, "bad_settings"),
+    NotFoundError: (404, "not_found"),
+    UnavailableError: (503, "unavailable"),
+}
+
+
+@dataclass
+class HttpServer:
+    inbox: Inbox
+    temporal: TemporalConnection
+    command_token: str
+    last_request: float = field(default_factory=time.monotonic)
+
+    @asynccontextmanager
+    async def serve(self, listener: socket) -> AsyncIterator[None]:
+        self.inbox.home.generated_api_key()  # There for the user to read before the first request.
+        app = web.Application(
+            middlewares=[self._explain_errors, self._authenticate], client_max_size=MAX_BODY_BYTES
+        )
+        app.add_routes(
+            [
+                web.get("/health", self._health),
+                *OpenAIRoutes(self.inbox).routes(),
+                *CommandRoutes(self.inbox).routes(),
+            ]
+        )
+        # A caller that hangs up stops being followed. Its turn goes on.
+        runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.1)
+        await runner.setup()
+        try:
+            await web.SockSite(runner, listener, backlog=2048).start()
+            yield
+        finally:
+            await runner.cleanup()
+
+    async def _health(self, request: web.Request) -> web.Response:
+        try:
+            await self.inbox.store.read(lambda db: db.scalar(select(1)))
+        except UnavailableError:
+            return error_response(503, "The database is not available.", "unavailable")
+        if not await self.temporal.is_healthy():
+            return error_response(503, "Temporal is not available.", "unavailable")
+        return json_response({"status": "ok"})
+
+    @web.middleware
+    async def _authenticate(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        if request.path != "/health":
+            if not self._is_owners(request.headers.get("Authorization", "")):
+                return error_response(401, "The API key is missing or wrong.", "invalid_api_key")
+            request[CALLER], self.last_request = OWNER, time.monotonic()
+        return await handler(request)
+
+    def _is_owners(self, authorization: str) -> bool:
+        scheme, _, given = authorization.partition(" ")
+        with suppress(SettingsError):  # Whoever gets past this is told what is wrong.
+            self.inbox.settings.current()
+        keys = (
+            self.inbox.settings.last_valid.api_key or self.inbox.home.generated_api_key(),
+            self.command_token,
+        )
+        offered = given.strip().encode(errors="replace")
+        return scheme.lower() == "bearer" and any(
+            key and hmac.compare_digest(offered, key.encode()) for key in keys
+        )
+
+    @web.middleware
+    async def _explain_errors(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        try:
+            return await handler(request)
+        except PerdureError as error:
+            status, code = _STATUSES.get(type(error), (500, "failed"))
+            return error_response(status, str(error), code)
+        except web.HTTPRequestEntityTooLarge:
+            return error_response(413, f"The request is over {MAX_BODY_BYTES >> 20} MiB.", "too_large")
+        except web.HTTPException as error:
+            return error_response(
+                error.status, f"{error.reason}: {request.method} {request.raw_path}.", "bad_route"
+            )
+        except ConnectionError:
+            return web.Response(status=499)  # The caller has hung up.
+        except Exception:
+            logger.exception("%s %s failed", request.method, request.raw_path)
+            return error_response(500, "The request failed inside Perdure; see the service's log.", "failed")

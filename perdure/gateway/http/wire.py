@@ -1,0 +1,67 @@
+"""Request bodies, error bodies and server-sent events, the same on every route."""
+
+import time
+from typing import Any, Self, TypeVar
+
+from aiohttp import web
+from pydantic import BaseModel, ValidationError
+from pydantic_core import to_json
+
+from perdure.errors import UsageError
+
+Body = TypeVar("Body", bound=BaseModel)
+
+CALLER = web.RequestKey("caller", str)
+"""The name of the user whose key the request carried."""
+
+_KEEP_ALIVE_SECONDS = 5
+
+
+async def parse_body(request: web.Request, shape: type[Body]) -> Body:
+    try:
+        return shape.model_validate_json(await request.read())
+    except ValidationError as error:
+        problem = error.errors()[0]
+        place = ".".join(map(str, problem["loc"])) or "the body"
+        raise UsageError(
+            f"Bad request, at {place}: {problem['msg'].removeprefix('Value error, ')}."
+        ) from None
+
+
+def json_response(body: Any, status: int = 200) -> web.Response:
+    return web.Response(body=to_json(body), status=status, content_type="application/json")
+
+
+def error_body(message: str, code: str, *, callers_fault: bool = False) -> dict[str, Any]:
+    """In OpenAI's shape, so that its clients show the message."""
+    kind = "invalid_request_error" if callers_fault else "server_error"
+    return {"error": {"message": message, "type": kind, "param": None, "code": code}}
+
+
+def error_response(status: int, message: str, code: str) -> web.Response:
+    return json_response(error_body(message, code, callers_fault=status < 500), status)
+
+
+class EventStream:
+    def __init__(self, response: web.StreamResponse) -> None:
+        self.response = response
+        self._last_write = time.monotonic()
+
+    @classmethod
+    async def open(cls, request: web.Request, headers: dict[str, str] | None = None) -> Self:
+        fixed = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+        response = web.StreamResponse(headers=fixed | (headers or {}))
+        await response.prepare(request)
+        return cls(response)
+
+    async def send(self, data: Any) -> None:
+        await self.write(b"data: %b\n\n" % to_json(data))
+
+    async def keep_alive(self) -> None:
+        """Clients and proxies give up on a stream that stays silent through a long tool call."""
+        if time.monotonic() - self._last_write > _KEEP_ALIVE_SECONDS:
+            await self.write(b": working\n\n")
+
+    async def write(self, data: bytes) -> None:
+        self._last_write = time.monotonic()
+        await self.response.write(data)

@@ -1,0 +1,150 @@
+"""What every way in shares: sending a message, following its turn, and stopping it."""
+
+import asyncio
+import hashlib
+import secrets
+import socket
+import time
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic_core import to_json
+
+from perdure.bus import Bus
+from perdure.environments.local import LocalEnvironment
+from perdure.environments.shell import command_variables
+from perdure.errors import UnavailableError, UsageError
+from perdure.gateway.signals import Signals
+from perdure.home import Home
+from perdure.prompt import system_prompt
+from perdure.schemas.events import Event, Finished, Notice
+from perdure.schemas.messages import Message, UserMessage
+from perdure.schemas.records import NewSession, Receipt, Submission, Workspace
+from perdure.settings import LiveSettings
+from perdure.store import inbox, sessions
+from perdure.store.database import ConflictError, Store
+
+MAX_NAME_LENGTH = 128
+_POLL_SECONDS = 0.5
+
+
+@dataclass(frozen=True)
+class Incoming:
+    sender: str
+    channel: str
+    text: str
+    session: str | None
+    """None begins a new session with a generated name."""
+    idempotency_key: str | None
+    shell: Mapping[str, str]
+    setting_variables: Mapping[str, str] | None = None
+    # These, like `shell`, matter only if the message begins a session.
+    workspace: Path | None = None
+    instructions: Sequence[str] = ()
+    history: tuple[Message, ...] = ()
+
+
+@dataclass
+class Inbox:
+    home: Home
+    settings: LiveSettings
+    store: Store
+    bus: Bus
+    signals: Signals
+
+    async def submit(self, incoming: Incoming) -> Receipt:
+        """When this returns, the message is on disk and will be answered."""
+        submission = self._submission(incoming)
+        variables = incoming.setting_variables
+        (self.settings.current() if variables is None else self.settings.for_shell(variables)).require_model()
+        if variables is not None:
+            self.settings.remember(submission.id, variables)
+        try:
+            receipt = await self.store.write(inbox.accept, submission)
+        except ConflictError:  # A twin request made the session or used the key. Now we will find it.
+            receipt = await self.store.write(inbox.accept, submission)
+        if variables is not None:
+            self.settings.remember(receipt.message_id, variables)
+        if receipt.message_id == submission.id:
+            self.signals.send_soon(self.signals.wake(receipt.session))
+        return receipt
+
+    async def follow(self, message: Receipt) -> AsyncGenerator[Event | None]:
+        """Live events up to and including Finished, with None as a sign of life in quiet spells."""
+        with self.bus.listen(message.session.id) as events:
+            event: Event | None = await self._stored_outcome(message)
+            while True:
+                if event is None or event.message_id == message.message_id:
+                    yield event
+                    if isinstance(event, Finished):
+                        return
+                try:
+                    async with asyncio.timeout(_POLL_SECONDS):
+                        event = await events.get()
+                except TimeoutError:
+                    # The turn may be on another process's worker, whose events do not come here.
+                    event = await self._stored_outcome(message)
+
+    async def stop(self, message: Receipt) -> None:
+        turn = await self.store.write(inbox.request_stop, message)
+        if turn and turn.outcome is None:
+            self.signals.send_soon(self.signals.interrupt(message.session, turn.number))
+
+    async def delete_session(self, owner: str, name: str) -> None:
+        session = await self.store.read(sessions.get, owner, name)
+        workspace = await self.store.read(sessions.workspace, session.id)
+        assert workspace is not None
+        environment = LocalEnvironment(self.home.spool, session.id, workspace)
+        turn = await self.store.write(inbox.stop_all, session.id)
+        # Commands go before the rows do: after a crash in between, deleting again finishes the job.
+        await environment.erase()
+        await self.store.write(sessions.remove, session.id)
+        await self.store.flush_deleted()
+        if turn:
+            self.signals.send_soon(self.signals.interrupt(session, turn.number))
+
+    async def _stored_outcome(self, message: Receipt) -> Event | None:
+        try:
+            turn = await self.store.read(inbox.turn_of, message)
+        except UnavailableError as error:
+            return Notice(message_id=message.message_id, text=f"{error} The turn waits for it.")
+        return Finished.of(turn) if turn and turn.outcome else None
+
+    def _submission(self, incoming: Incoming) -> Submission:
+        if not incoming.text.strip():
+            raise UsageError("The message is empty.")
+        for what, name in (
+            ("session name", incoming.session),
+            ("key for idempotency", incoming.idempotency_key),
+        ):
+            if name is not None:
+                check_name(what, name)
+        folder = incoming.workspace or self.home.workspaces / incoming.sender
+        if incoming.workspace is None:
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        message = UserMessage(content=incoming.text)
+        session = NewSession(
+            name=incoming.session
+            or f"{incoming.channel}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}",
+            channel=incoming.channel,
+            workspace=Workspace(
+                path=str(folder), host=socket.gethostname(), variables=command_variables(incoming.shell)
+            ),
+            prompt=system_prompt(str(folder), incoming.instructions),
+            history=incoming.history,
+        )
+        return Submission(
+            id=secrets.token_hex(12),
+            sender=incoming.sender,
+            session=session,
+            message=message,
+            idempotency_key=incoming.idempotency_key,
+            fingerprint=hashlib.sha256(to_json([incoming.session, message, incoming.history])).hexdigest(),
+        )
+
+
+def check_name(what: str, name: str) -> str:
+    if not (name.strip() and name.isprintable() and len(name) <= MAX_NAME_LENGTH):
+        raise UsageError(f"A {what} must be 1 to {MAX_NAME_LENGTH} printable characters.")
+    return name

@@ -1,0 +1,108 @@
+"""The home folder, and the record by which commands find its service.
+
+Every command imports this, so it sticks to the standard library.
+"""
+
+import fcntl
+import json
+import os
+import secrets
+from collections.abc import Mapping
+from pathlib import Path
+from typing import BinaryIO, NamedTuple, Self
+
+from perdure.errors import SettingsError
+
+
+class ServiceRecord(NamedTuple):
+    pid: int
+    background: bool
+    url: str | None = None
+    """None until the service is ready."""
+    token: str | None = None
+    """Admits the owner's commands. It is not the API key, so that the key can change under them."""
+    temporal: Mapping[str, str | int | None] | None = None
+
+
+class Home:
+    def __init__(self, path: Path) -> None:
+        self.path = path = path.expanduser().resolve()
+        self.config = path / "config.yaml"
+        self.dotenv = path / ".env"
+        self.database = path / "perdure.db"
+        self.logs = path / "logs"
+        self.spool = path / "spool"
+        self.temporal = path / "temporal"
+        self.workspaces = path / "workspaces"
+        self.stopped_on_purpose = path / "down"
+        self._api_key = path / "api_key"
+        self._lock = path / "service.lock"
+        self._record = path / "service.json"
+
+    @classmethod
+    def from_environment(cls, environment: Mapping[str, str] = os.environ) -> Self:
+        return cls(Path(environment.get("PERDURE_HOME") or "~/.perdure"))
+
+    def create(self) -> None:
+        try:
+            for folder in (self.path, self.logs, self.spool, self.temporal):
+                folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        except OSError as error:
+            raise SettingsError(f"Cannot use {self.path} as the home: {error.strerror}.") from None
+
+    def generated_api_key(self) -> str:
+        if not self._api_key.exists():
+            _write_privately(self._api_key, f"perdure-{secrets.token_urlsafe(32)}\n")
+        return self._api_key.read_text(encoding="utf-8-sig").strip()
+
+    def try_service_lock(self) -> BinaryIO | None:
+        """Become this home's one service. The kernel frees the lock however the process ends."""
+        lock = self._lock.open("ab")
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            lock.close()
+            return None
+        return lock
+
+    def write_service_record(self, record: ServiceRecord) -> None:
+        _write_privately(self._record, json.dumps(record._asdict()))
+
+    def running_service(self) -> ServiceRecord | None:
+        if not is_locked(self._lock, probe=fcntl.LOCK_SH):
+            return None
+        try:
+            fields = json.loads(self._record.read_bytes())
+            # For an instant after a new service takes the lock, the record is its predecessor's.
+            os.kill(fields["pid"], 0)
+        except (OSError, ValueError):
+            return None
+        return ServiceRecord(*(fields.get(name) for name in ServiceRecord._fields))
+
+
+def is_locked(path: Path, *, probe: int) -> bool:
+    """Whether a live process holds a lock on the file that excludes one of the kind `probe`."""
+    try:
+        with path.open("rb") as file:
+            fcntl.flock(file, probe | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except (FileNotFoundError, NotADirectoryError):
+        pass
+    return False
+
+
+def setting_variables(environment: Mapping[str, str]) -> dict[str, str]:
+    """The part of an environment that settings are read from."""
+    return {
+        name: value
+        for name, value in environment.items()
+        if name.startswith(("PERDURE_", "TEMPORAL_")) or name in ("OPENAI_API_KEY", "OPENAI_BASE_URL")
+    }
+
+
+def _write_privately(path: Path, text: str) -> None:
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    draft.touch(mode=0o600)
+    draft.write_text(text)
+    draft.replace(path)

@@ -1,0 +1,77 @@
+"""Being a process: the event loop, signals, the log, and the claim to be a home's one service."""
+
+import asyncio
+import logging
+import os
+import signal
+import sys
+import time
+from collections.abc import Coroutine
+from contextlib import suppress
+from logging.handlers import RotatingFileHandler
+from typing import Any, BinaryIO
+
+import uvloop
+
+from perdure.errors import PerdureError
+from perdure.home import Home, ServiceRecord
+
+_TAKEOVER_SECONDS = 30
+
+
+def run_until_signalled(main: Coroutine[Any, Any, None]) -> None:
+    async def guarded() -> None:
+        task = asyncio.create_task(main)
+        for number in (signal.SIGINT, signal.SIGTERM):
+            # Only the first one cancels: a second would cut the clean-up short.
+            asyncio.get_running_loop().add_signal_handler(number, lambda: task.cancelling() or task.cancel())
+        with suppress(asyncio.CancelledError):
+            await task
+
+    uvloop.run(guarded())
+
+
+async def run_until_one_ends(*jobs: Coroutine[Any, Any, Any]) -> None:
+    tasks = [asyncio.create_task(job) for job in jobs]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        done.pop().result()
+    finally:
+        for task in tasks:
+            task.cancel()
+        # A worker cannot wind down without its server, and nothing is lost by not waiting for it.
+        await asyncio.wait(tasks, timeout=2)
+
+
+def start_logging(home: Home, name: str, *, to_terminal: bool) -> None:
+    file = RotatingFileHandler(home.logs / f"{name}.log", maxBytes=10 << 20, backupCount=2, encoding="utf-8")
+    handlers: list[logging.Handler] = [file, logging.StreamHandler()] if to_terminal else [file]
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s", handlers=handlers)
+
+
+def leave_terminal(home: Home) -> None:
+    """Until it is ready, a background service writes to the terminal of the command that started it."""
+    sys.stderr.flush()
+    with (home.logs / "stderr.log").open("wb") as log:
+        os.dup2(log.fileno(), sys.stderr.fileno())
+
+
+def claim_home(home: Home, *, background: bool) -> BinaryIO | None:
+    """The service lock. A foreground service replaces a background one; a background one gives way."""
+    deadline, asked = time.monotonic() + _TAKEOVER_SECONDS, None
+    while (lock := home.try_service_lock()) is None:
+        # With no record, the lock was only being probed, or its holder is about to write one.
+        if other := home.running_service():
+            if background:
+                return None
+            if not other.background:
+                raise PerdureError(f"`perdure serve` is already running for this home (pid {other.pid}).")
+            if other.pid != asked:
+                with suppress(ProcessLookupError):
+                    os.kill(asked := other.pid, signal.SIGTERM)
+        if time.monotonic() > deadline:
+            raise PerdureError("This home's service does not give way: stop it with `perdure down`.")
+        time.sleep(0.02)
+    home.write_service_record(ServiceRecord(os.getpid(), background))
+    home.stopped_on_purpose.unlink(missing_ok=True)
+    return lock

@@ -1,0 +1,135 @@
+"""Connections and transactions. The only module that tells SQLite from Postgres."""
+
+import asyncio
+import sqlite3
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Concatenate, ParamSpec, Self, TypeVar
+
+from sqlalchemy import URL, Connection, Engine, create_engine, event, exc, make_url, select
+from sqlalchemy.engine.interfaces import DBAPIConnection
+
+from perdure.errors import SettingsError, UnavailableError
+from perdure.store import migrations
+from perdure.store.tables import installation
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_POSTGRES_CONNECTIONS = 8
+_MIGRATION_LOCK = 0x70657264
+
+
+class ConflictError(Exception):
+    """Another transaction wrote the same key first."""
+
+
+class Store:
+    id: str
+    """Random, and fixed for the life of the data."""
+
+    def __init__(self, url: URL) -> None:
+        self._sqlite = url.get_backend_name() == "sqlite"
+        self._engine = _sqlite_engine(url) if self._sqlite else _postgres_engine(url)
+        # SQLite has one writer; a queue of our own is fairer and faster than its busy-waiting.
+        self._threads = ThreadPoolExecutor(1 if self._sqlite else _POSTGRES_CONNECTIONS, "store")
+
+    @classmethod
+    async def open(cls, database_url: str | None, default_file: Path) -> Self:
+        """Connect, and bring the schema up to date."""
+        store = cls(_parse_url(database_url, default_file))
+        store.id = await store.write(store._migrate)
+        return store
+
+    async def read(self, query: Callable[Concatenate[Connection, P], T], *args: P.args, **kw: P.kwargs) -> T:
+        return await self._run(lambda db: query(db, *args, **kw), write=False)
+
+    async def write(
+        self, change: Callable[Concatenate[Connection, P], T], *args: P.args, **kw: P.kwargs
+    ) -> T:
+        """Run `change` in one transaction, which is on disk when this returns."""
+        return await self._run(lambda db: change(db, *args, **kw), write=True)
+
+    async def flush_deleted(self) -> None:
+        """SQLite's log keeps copies of deleted pages until it is truncated."""
+        if self._sqlite:
+            await self.read(lambda db: db.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)").all())
+
+    def close(self) -> None:
+        self._threads.shutdown()
+        self._engine.dispose()
+
+    async def _run(self, work: Callable[[Connection], T], *, write: bool) -> T:
+        job = partial(self._transact, work, write)
+        return await asyncio.get_running_loop().run_in_executor(self._threads, job)
+
+    def _transact(self, work: Callable[[Connection], T], write: bool) -> T:
+        try:
+            with self._engine.begin() as db:
+                if write and self._sqlite:
+                    db.exec_driver_sql("BEGIN IMMEDIATE")
+                return work(db)
+        except exc.IntegrityError as error:
+            raise ConflictError from error
+        except exc.DBAPIError as error:
+            # A plain DatabaseError is how SQLite reports a file that is not a database.
+            outage = isinstance(error, exc.OperationalError) or type(error) is exc.DatabaseError
+            if not (outage or error.connection_invalidated):
+                raise
+            cause = str(error.orig).splitlines()[0].rstrip(".")
+            raise UnavailableError(f"The database is not available: {cause}.") from error
+
+    def _migrate(self, db: Connection) -> str:
+        if not self._sqlite:
+            db.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})")
+        migrations.upgrade(db)
+        return str(db.scalar(select(installation.c.id)))
+
+
+def _parse_url(database_url: str | None, default_file: Path) -> URL:
+    if database_url is None:
+        return URL.create("sqlite", database=str(default_file))
+    try:
+        url = make_url(database_url)
+    except (exc.ArgumentError, ValueError):
+        url = URL.create("invalid")
+    if url.get_backend_name() in ("postgres", "postgresql"):
+        return url.set(drivername="postgresql+psycopg")
+    if url.get_backend_name() == "sqlite" and url.database and url.database != ":memory:":
+        return URL.create("sqlite", database=str(default_file.parent / Path(url.database).expanduser()))
+    raise SettingsError("`database_url` must look like postgresql://USER@HOST/NAME or sqlite:///FILE.")
+
+
+def _sqlite_engine(url: URL) -> Engine:
+    try:
+        Path(str(url.database)).touch(mode=0o600)  # SQLite gives its other files the same mode.
+    except OSError as error:
+        raise SettingsError(f"Cannot open the database {url.database}: {error.strerror}.") from None
+    engine = create_engine(url, hide_parameters=True, connect_args={"timeout": 30, "isolation_level": None})
+
+    @event.listens_for(engine, "connect")
+    def configure(connection: sqlite3.Connection, _: object) -> None:
+        # FULL on every commit: the store must never be behind Temporal, or an effect, after a power cut.
+        for pragma in ("journal_mode=WAL", "synchronous=FULL", "foreign_keys=ON", "secure_delete=ON"):
+            connection.execute(f"PRAGMA {pragma}")
+
+    return engine
+
+
+def _postgres_engine(url: URL) -> Engine:
+    engine = create_engine(
+        url.update_query_dict({"connect_timeout": "5", **url.query}),
+        hide_parameters=True,
+        pool_size=_POSTGRES_CONNECTIONS,
+        pool_pre_ping=True,
+    )
+
+    @event.listens_for(engine, "connect")
+    def configure(connection: DBAPIConnection, _: object) -> None:
+        # A paused worker must not hold a turn's row for as long as it sleeps.
+        connection.cursor().execute("SET idle_in_transaction_session_timeout = '10s'")
+        connection.commit()
+
+    return engine

@@ -1,0 +1,72 @@
+"""The effect ledger: for each tool call, the intent that was declared and the result. First wins."""
+
+from typing import NamedTuple
+
+from sqlalchemy import Connection, bindparam, exists, insert, select
+
+from perdure.schemas.control import StepKey
+from perdure.schemas.messages import AssistantMessage, ToolResult
+from perdure.schemas.records import Intent, Turn, Workspace
+from perdure.store import sessions, transcript, turns
+from perdure.store.tables import blobs, effects, messages
+
+_c = effects.c
+_OF_TURN = select(_c.intent).where(_c.session_id == bindparam("session"), _c.turn == bindparam("turn"))
+_OF_CALL = _OF_TURN.where(_c.step == bindparam("step"), _c.call == bindparam("call"))
+_INSERT = insert(effects)
+
+
+class CallState(NamedTuple):
+    turn: Turn
+    workspace: Workspace
+    reply: AssistantMessage
+    result: ToolResult | None
+    intent: Intent | None
+
+
+def call_state(db: Connection, key: StepKey) -> CallState | None:
+    """None unless the model really asked for this call: a key alone authorises nothing."""
+    turn = turns.find(db, key.session, key.turn)
+    workspace = sessions.workspace(db, key.session)
+    reply, result, *_ = *transcript.reply_and_result(db, key), None, None
+    if not (turn and workspace and isinstance(reply, AssistantMessage) and 1 <= key.call <= len(reply.calls)):
+        return None
+    return CallState(
+        turn, workspace, reply, result if isinstance(result, ToolResult) else None, intent(db, key)
+    )
+
+
+def intent(db: Connection, key: StepKey) -> Intent | None:
+    found: Intent | None = db.scalar(_OF_CALL, key.model_dump())
+    return found
+
+
+def claim(db: Connection, key: StepKey, mine: Intent) -> Intent | None:
+    """The intent that holds the key, which is `mine` only if it came first. None if the call is over."""
+    if not turns.hold(db, key) or len(transcript.reply_and_result(db, key)) > 1:
+        return None
+    if earlier := intent(db, key):
+        return earlier
+    db.execute(_INSERT, transcript.key_columns(key) | {"intent": mine})
+    return mine
+
+
+def record_result(db: Connection, key: StepKey, result: ToolResult, blob: tuple[str, bytes] | None) -> None:
+    """Fails with a conflict if another attempt's result is there."""
+    if turns.hold(db, key, even_if_stopping=True):
+        transcript.append(db, key, [result])
+        if blob:
+            db.execute(insert(blobs).values(session_id=key.session, name=blob[0], gzipped=blob[1]))
+
+
+def unsettled(db: Connection, key: StepKey) -> list[Intent]:
+    """The turn's intents that have no result yet."""
+    answered = exists().where(*(messages.c[column.name] == column for column in effects.primary_key))
+    return list(db.scalars(_OF_TURN.where(~answered), {"session": key.session, "turn": key.turn}))
+
+
+def blob(db: Connection, session_id: str, name: str) -> bytes | None:
+    found: bytes | None = db.scalar(
+        select(blobs.c.gzipped).where(blobs.c.session_id == session_id, blobs.c.name == name)
+    )
+    return found

@@ -1,0 +1,1 @@
+"""The Temporal server: running the embedded one, and connecting to either kind."""

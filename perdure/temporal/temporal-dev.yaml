@@ -1,0 +1,1 @@
+../../temporal-dev.yaml

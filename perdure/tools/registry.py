@@ -1,0 +1,121 @@
+"""A tool is declared once, as a typed function. Its schema and description come from that."""
+
+import inspect
+import json
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from enum import Enum
+from typing import Any
+
+from pydantic import ConfigDict, ValidationError, create_model
+from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
+from pydantic_core import core_schema, from_json
+
+from perdure.errors import ToolError
+from perdure.schemas.control import PlannedCall
+from perdure.schemas.messages import ToolCall
+
+ToolFunction = Callable[..., Awaitable[str]]
+"""Takes a ToolContext, then the model's arguments."""
+
+
+class Effect(Enum):
+    READ = "read"
+    """Changes nothing. Runs side by side with other reads, and again after a crash."""
+    IDEMPOTENT = "idempotent"
+    """Safe to attempt again, by nature or because it goes through `ToolContext.intend`."""
+    ONCE = "once"
+    """Never attempted again. After a crash the model is told that the outcome is unknown."""
+
+
+EffectRule = Effect | Callable[[Mapping[str, Any]], Effect]
+
+
+class _LeanSchema(GenerateJsonSchema):
+    """Every byte of a schema is paid for on every request."""
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+    def nullable_schema(self, schema: core_schema.NullableSchema) -> JsonSchemaValue:
+        return self.generate_inner(schema["schema"])
+
+    def default_schema(self, schema: core_schema.WithDefaultSchema) -> JsonSchemaValue:
+        if schema.get("default") in (None, False):
+            return self.generate_inner(schema["schema"])
+        return super().default_schema(schema)
+
+
+class Tool:
+    def __init__(
+        self, function: ToolFunction, effect: EffectRule, timeout: float | None, quick: bool
+    ) -> None:
+        self.name = function.__name__
+        self.run = function
+        self.timeout = timeout
+        self.quick = quick
+        self._effect = effect
+        _context, *parameters = inspect.signature(function).parameters.values()
+        fields: dict[str, Any] = {
+            p.name: (p.annotation, ... if p.default is p.empty else p.default) for p in parameters
+        }
+        self._arguments = create_model(self.name, __config__=ConfigDict(extra="forbid"), **fields)
+
+    def definition(self) -> dict[str, Any]:
+        schema = self._arguments.model_json_schema(schema_generator=_LeanSchema)
+        parameters = {key: schema[key] for key in ("type", "properties", "required") if key in schema}
+        description = " ".join((self.run.__doc__ or "").split())
+        return {"name": self.name, "description": description, "parameters": parameters}
+
+    def effect(self, arguments: Mapping[str, Any]) -> Effect:
+        return self._effect if isinstance(self._effect, Effect) else self._effect(arguments)
+
+    def parse(self, text: str) -> dict[str, Any]:
+        try:
+            given = from_json(text.strip() or "{}", allow_inf_nan=False)
+        except ValueError as error:
+            raise ToolError(f"The arguments are not valid JSON ({error}), so nothing was run.") from None
+        if not isinstance(given, dict):
+            raise ToolError("The arguments must be a JSON object, so nothing was run.")
+        try:
+            # Many models write null for a parameter that they mean to leave out.
+            return dict(
+                self._arguments(**{name: value for name, value in given.items() if value is not None})
+            )
+        except ValidationError as error:
+            problems = "; ".join(f"{json.dumps(e['loc'][0])}: {e['msg'].lower()}" for e in error.errors())
+            expected = ", ".join(self._arguments.model_fields)
+            raise ToolError(f"Invalid arguments ({problems}); {self.name} takes {expected}.") from None
+
+
+def tool(
+    effect: EffectRule, *, timeout: float | None = 60, quick: bool = False
+) -> Callable[[ToolFunction], Tool]:
+    """Declare a tool.
+
+    `timeout` is None for a tool that keeps time itself. A `quick` tool must be a read; it runs as a
+    local activity, which saves a trip to the Temporal server.
+    """
+    return lambda function: Tool(function, effect, timeout, quick)
+
+
+class Registry:
+    def __init__(self, tools: Iterable[Tool]) -> None:
+        self._tools = {tool.name: tool for tool in tools}
+        self.definitions = [tool.definition() for tool in self._tools.values()]
+
+    def resolve(self, call: ToolCall) -> tuple[Tool, dict[str, Any]]:
+        if call.name not in self._tools:
+            raise ToolError(f"There is no tool named {call.name!r}; the tools are {', '.join(self._tools)}.")
+        tool = self._tools[call.name]
+        return tool, tool.parse(call.arguments)
+
+    def plan(self, call: ToolCall) -> PlannedCall:
+        """What a workflow may know of a call. An invented name is the model's text, so it is left out."""
+        try:
+            tool, arguments = self.resolve(call)
+        except ToolError:
+            name = call.name if call.name in self._tools else "unknown tool"
+            return PlannedCall(tool=name, side_by_side=True, quick=True)
+        return PlannedCall(
+            tool=tool.name, side_by_side=tool.effect(arguments) is Effect.READ, quick=tool.quick
+        )

@@ -1,0 +1,96 @@
+"""Tools that run and manage shell commands."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from perdure.environments.base import Command, CommandStatus
+from perdure.errors import ToolError
+from perdure.schemas.records import Intent
+from perdure.tools.context import ToolContext
+from perdure.tools.registry import Effect, tool
+
+MAX_SECONDS = 86_400
+MAX_KEPT_BYTES = 64 << 20
+_GLANCE_BYTES = 4000
+
+Seconds = Annotated[int, Field(ge=1, le=MAX_SECONDS, description="Seconds")]
+
+
+@tool(Effect.IDEMPOTENT, timeout=None)
+async def terminal(
+    context: ToolContext,
+    command: Annotated[str, Field(min_length=1)],
+    background: Annotated[bool, Field(description="Return at once, with an id for the process tool")] = False,
+    timeout: Seconds = 600,
+) -> str:
+    """Run a bash command. Each starts afresh in the workspace, with no terminal to type on."""
+    if "\0" in command:
+        raise ToolError("A command cannot hold a NUL character.")
+
+    async def prepare() -> Intent:
+        handle = await context.environment.prepare_command(context.key.label, command, background=background)
+        return Intent(kind="process" if background else "command", handle=handle)
+
+    running = context.environment.command((await context.intend(prepare)).handle)
+    await running.start()
+    if background:
+        return f"Started in the background with id {running.handle}."
+    status = await running.wait(timeout, from_start=True)
+    if status.state == "running":
+        await running.kill(f"it ran past its timeout of {timeout} s; raise timeout or set background")
+        status = await running.status()
+    return await _report(running, status, MAX_KEPT_BYTES)
+
+
+def _effect_of_action(arguments: Mapping[str, Any]) -> Effect:
+    return {"write": Effect.ONCE, "kill": Effect.IDEMPOTENT}.get(arguments["action"], Effect.READ)
+
+
+@tool(_effect_of_action, timeout=None)
+async def process(
+    context: ToolContext,
+    action: Literal["list", "poll", "log", "wait", "write", "kill"],
+    id: str | None = None,
+    data: Annotated[str | None, Field(description="For write: text for its standard input")] = None,
+    timeout: Seconds = 600,
+) -> str:
+    """Manage background commands. poll gives the state and latest output, log all output."""
+    commands = {command.handle: command for command in await context.environment.background_commands()}
+    if action == "list":
+        lines = [
+            f"{handle} {_describe(await command.status())} {(await command.source())[:200]!r}"
+            for handle, command in commands.items()
+        ]
+        return "\n".join(lines) or "There are no background commands."
+    if id not in commands:
+        raise ToolError(
+            f"{action} needs the id of a background command; the ids are: {', '.join(commands) or 'none'}."
+        )
+    command = commands[id]
+    if action == "write":
+        if data is None:
+            raise ToolError("write needs data.")
+        await command.send(data)
+        return "Sent."
+    if action == "kill":
+        await command.kill("you asked for it")
+    status = await command.wait(timeout) if action == "wait" else await command.status()
+    return await _report(command, status, MAX_KEPT_BYTES if action in ("log", "wait") else _GLANCE_BYTES)
+
+
+async def _report(command: Command, status: CommandStatus, limit: int) -> str:
+    output = await command.output(limit)
+    separator = "\n" if output and not output.endswith("\n") else ""
+    return f"{output}{separator}{_describe(status)}"
+
+
+def _describe(status: CommandStatus) -> str:
+    return {
+        "running": "[still running]",
+        "exited": f"[exit code {status.exit_code}]",
+        "killed": f"[killed: {status.kill_reason}]",
+        "lost": "[The command was interrupted and its outcome is unknown. It was not run again: "
+        "check what it did before you repeat it.]",
+    }[status.state]

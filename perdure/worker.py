@@ -1,0 +1,54 @@
+"""Wiring: builds the parts that do the work, and polls the task queue."""
+
+from collections.abc import AsyncIterator
+from contextlib import aclosing, asynccontextmanager
+from datetime import timedelta
+from functools import partial
+
+from temporalio.worker import UnsandboxedWorkflowRunner, Worker
+
+from perdure import __version__
+from perdure.activities.boundary import HEARTBEAT_SECONDS, ActivityBoundary
+from perdure.activities.model import ModelActivities
+from perdure.activities.tools import ToolActivities
+from perdure.activities.turns import TurnActivities
+from perdure.bus import Bus
+from perdure.environments.local import LocalEnvironment
+from perdure.home import Home
+from perdure.models.chat_completions import ChatCompletions
+from perdure.settings import LiveSettings
+from perdure.store.database import Store
+from perdure.temporal.connection import TemporalConnection
+from perdure.tools.builtin import BUILTIN_TOOLS
+from perdure.tools.registry import Registry
+from perdure.tools.runner import ToolRunner
+from perdure.workflows.session import SessionWorkflow
+
+
+@asynccontextmanager
+async def build_worker(
+    home: Home, settings: LiveSettings, store: Store, bus: Bus, temporal: TemporalConnection
+) -> AsyncIterator[Worker]:
+    registry = Registry(BUILTIN_TOOLS)
+    environment_for = partial(LocalEnvironment, home.spool)
+    async with aclosing(ChatCompletions(registry.definitions)) as provider:
+        turns = TurnActivities(store, settings, bus, environment_for)
+        model = ModelActivities(store, settings, bus, registry, provider)
+        tools = ToolActivities(ToolRunner(store, registry, settings, bus, environment_for))
+        yield Worker(
+            temporal.client,
+            task_queue=temporal.task_queue,
+            workflows=[SessionWorkflow],
+            activities=[turns.next_turn, turns.end_turn, model.call_model, tools.run_tool],
+            interceptors=[ActivityBoundary()],
+            # The sandbox adds 15 ms or more to the start of every run. The replay tests use it instead.
+            workflow_runner=UnsandboxedWorkflowRunner(),
+            build_id=__version__,  # The default hashes every loaded module.
+            # Activities wait far more than they work.
+            max_concurrent_activities=2000,
+            # Few enough that a cold worker's replays all end within the workflow task timeout.
+            max_concurrent_workflow_tasks=32,
+            # How long a dead worker's own queue holds a session up.
+            sticky_queue_schedule_to_start_timeout=timedelta(seconds=1),
+            max_heartbeat_throttle_interval=timedelta(seconds=HEARTBEAT_SECONDS),
+        )

@@ -1,0 +1,1 @@
+"""Decisions only. Nothing here reads settings, the store or the clock of the machine."""

@@ -1,0 +1,1 @@
+"""Long or timed runs. docs/performance.md has the method and the current figures."""

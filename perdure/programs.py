@@ -10,9 +10,10 @@ import platformdirs
 from perdure.errors import PerdureError
 
 
-async def conda_programs(package: str) -> Path:
+async def conda_programs(package: str, cache: Path | None = None) -> Path:
     """The `bin` folder of a package such as `temporalio-cli==1.7.0`."""
-    cache = platformdirs.user_cache_path("perdure", ensure_exists=True)
+    cache = cache or platformdirs.user_cache_path("perdure")
+    cache.mkdir(parents=True, exist_ok=True)
     prefix = cache / package.replace("==", "-")
     complete = prefix / ".complete"
     if not complete.exists():

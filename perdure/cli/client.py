@@ -135,6 +135,8 @@ class Client:
 
 
 def session_path(name: str) -> str:
+    if not name:
+        raise UsageError("The session's name is empty.")
     return f"/api/sessions/{quote(name, safe='', errors='replace')}"
 
 

@@ -27,6 +27,10 @@ class ReplyBuilder:
         self._finish_reason: str | None = None
         self._usage = Usage()
 
+    @property
+    def is_finished(self) -> bool:
+        return self._finish_reason is not None
+
     def add(self, chunk: dict[str, Any]) -> str:
         """Take in a chunk. Returns its text."""
         if usage := chunk.get("usage"):
@@ -58,8 +62,6 @@ class ReplyBuilder:
 
     def build(self, model: str) -> AssistantMessage:
         text = "".join(self._text)
-        if self._finish_reason is None:
-            raise ModelError("The provider's reply ended before it was complete.", transient=True)
         if self._finish_reason == "content_filter":
             raise ModelError("The provider's content filter stopped the reply.", transient=False)
         if not (text.strip() or self._calls):

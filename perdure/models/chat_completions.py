@@ -1,8 +1,9 @@
 """One streamed request to an OpenAI-compatible provider."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import AsyncIterator, Callable, Sequence
+from typing import Any, cast
 
+import aiohttp
 import openai
 from cachetools import LRUCache
 from pydantic_core import to_json
@@ -14,6 +15,17 @@ from perdure.schemas.messages import AssistantMessage
 from perdure.settings import Settings
 
 _CONNECT_SECONDS = 10
+
+
+class _Chunks(openai.AsyncStream[object]):
+    """The library hides whether a stream ended with [DONE] or merely stopped."""
+
+    said_done = False
+
+    async def _iter_events(self) -> AsyncIterator[Any]:
+        async for event in super()._iter_events():
+            self.said_done = event.data.startswith("[DONE]")
+            yield event
 
 
 class ChatCompletions:
@@ -31,23 +43,27 @@ class ChatCompletions:
         try:
             async with await self._request(settings, model, conversation) as stream:
                 async for chunk in stream:
-                    if text := builder.add(chunk):
+                    if text := builder.add(cast(dict[str, Any], chunk)):
                         on_text(offset, text)
                         offset += len(text)
-            return builder.build(model)
+            if builder.is_finished or stream.said_done:
+                return builder.build(model)
         except openai.APIError as error:
             raise explain(error, settings) from None
-        except (ValueError, TypeError, AttributeError, LookupError):
+        except (ValueError, TypeError, AttributeError, LookupError, aiohttp.ClientError):
             raise ModelError(
                 "The provider's reply is not a Chat Completions stream.", transient=True
             ) from None
+        if "event-stream" not in (kind := stream.response.headers.get("content-type", "nothing")):
+            raise ModelError(
+                f"The provider sent {kind}, not a stream: check OPENAI_BASE_URL.", transient=False
+            )
+        raise ModelError("The provider's reply ended before it was complete.", transient=True)
 
     async def aclose(self) -> None:
         await self._http.aclose()
 
-    async def _request(
-        self, settings: Settings, model: str, conversation: Conversation
-    ) -> openai.AsyncStream[Any]:
+    async def _request(self, settings: Settings, model: str, conversation: Conversation) -> _Chunks:
         # Ready-made bytes: the typed method would walk the whole transcript again at every step.
         body = (
             b'{"model":%b,"stream":true,"stream_options":{"include_usage":true},"tools":%b,"messages":[%b]}'
@@ -64,7 +80,7 @@ class ChatCompletions:
             },
             cast_to=object,
             stream=True,
-            stream_cls=openai.AsyncStream[object],
+            stream_cls=_Chunks,
         )
 
     def _client(self, settings: Settings) -> openai.AsyncOpenAI:

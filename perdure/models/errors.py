@@ -1,6 +1,7 @@
 """Turns a provider's failure into one sentence, and a verdict on trying again."""
 
 import email.utils
+import re
 import time
 from contextlib import suppress
 
@@ -21,10 +22,10 @@ class ModelError(Exception):
 def explain(error: openai.APIError, settings: Settings) -> ModelError:
     url = settings.openai_base_url
     provider = f"{url.scheme}://{url.host}:{url.port}{(url.path or '').rstrip('/')}"  # Without any password.
-    if isinstance(error, openai.APITimeoutError):
-        return ModelError(f"The provider at {provider} timed out.", transient=True)
     if isinstance(error, openai.APIConnectionError):
-        cause = _one_line(str(error.__cause__ or "")) or "the connection failed"
+        # Not by type: the aiohttp transport reports a refused connection as a timeout.
+        cause = _one_line(str(error.__cause__ or "")) or "timed out"
+        cause = re.sub(r"^Cannot connect to host .*? \[(.*)\]$", r"\1", cause)
         return ModelError(f"Cannot reach the provider at {provider} ({cause}).", transient=True)
 
     said = _provider_words(error.body) or error.message

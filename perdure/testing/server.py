@@ -36,7 +36,7 @@ class ScriptedModel:
         """Those that reached the script, unless `record` is off."""
         self.violations: list[str] = []
         """Why requests were refused as malformed."""
-        self._record = record
+        self.record = record
         self._ids = itertools.count(1)
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="scripted model", daemon=True)
@@ -76,7 +76,7 @@ class ScriptedModel:
     async def _complete(self, http: web.Request) -> web.StreamResponse:
         raw = await http.read()
         received_at = time.perf_counter()
-        request = Request(json.loads(raw), dict(http.headers), len(raw), received_at)
+        request = Request(json.loads(raw), http.headers, len(raw), received_at)
         given_key = http.headers.get("Authorization", "").removeprefix("Bearer ")
         if self.key is not None and given_key != self.key:
             return _error(401, f"Incorrect API key provided: {given_key}", "invalid_api_key")
@@ -85,7 +85,7 @@ class ScriptedModel:
         if problem := violation(request.body):
             self.violations.append(problem)
             return _error(400, problem)
-        if self._record:
+        if self.record:
             self.requests.append(request)
         reply = await self._reply_to(request)
         await asyncio.sleep(reply.delay)

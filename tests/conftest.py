@@ -1,0 +1,82 @@
+import asyncio
+from contextlib import ExitStack
+
+import pytest
+from hypothesis import settings
+from temporalio.testing import WorkflowEnvironment
+
+from perdure.temporal.embedded import server_config, temporal_program
+from perdure.testing import Reply
+from tests.harness import Install
+from tests.postgres import Postgres
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def temporal_address():
+    """An outside server, as a user with TEMPORAL_ADDRESS has."""
+
+    async def start():
+        return await WorkflowEnvironment.start_local(
+            dev_server_existing_path=str(await temporal_program()),
+            dev_server_extra_args=server_config().tuning_arguments(),
+            dev_server_log_level="error",
+        )
+
+    with asyncio.Runner() as runner:
+        server = runner.run(start())
+        yield server.client.service_client.config.target_host
+        runner.run(server.shutdown())
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with Postgres() as server:
+        yield server
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def database_url(request):
+    """None stands for the default."""
+    return request.getfixturevalue("postgres").new_database() if request.param == "postgres" else None
+
+
+@pytest.fixture
+def install(tmp_path):
+    """A new home with default settings and nothing running."""
+    with Install(tmp_path) as new:
+        yield new
+
+
+@pytest.fixture(scope="session")
+def shared_services(tmp_path_factory, temporal_address):
+    services = {}
+
+    def service_on(database):
+        if database not in services:
+            url = stack.enter_context(Postgres()).new_database() if database == "postgres" else None
+            new = Install(
+                tmp_path_factory.mktemp(database), TEMPORAL_ADDRESS=temporal_address, PERDURE_DATABASE_URL=url
+            )
+            services[database] = stack.enter_context(new)
+            new.serve()
+        service = services[database]
+        service.model.script = [Reply("Hello.")]
+        service.model.requests.clear()
+        return service
+
+    with ExitStack() as stack:
+        yield service_on
+
+
+@pytest.fixture
+def agent(shared_services):
+    """A running service that tests take turns to use."""
+    return shared_services("sqlite")
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def any_agent(request, shared_services):
+    return shared_services(request.param)

@@ -1,0 +1,56 @@
+"""A real Postgres server for the tests, from conda-forge."""
+
+import asyncio
+import os
+import secrets
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import psycopg
+
+from perdure import ports
+from perdure.programs import conda_programs
+
+# Postgres refuses to run as root. Another user cannot reach root's cache, so then it goes elsewhere.
+_AS_ROOT = os.geteuid() == 0
+_USER = "nobody" if _AS_ROOT else None
+_CACHE = Path("/var/cache/perdure-tests") if _AS_ROOT else None
+
+
+class Postgres:
+    def __enter__(self):
+        self._programs = asyncio.run(conda_programs("postgresql==18.6", _CACHE))
+        self._folder = Path(tempfile.mkdtemp(prefix="perdure-postgres-"))
+        if _USER:
+            shutil.chown(self._folder, _USER)
+        self._port = ports.usual_or_free("127.0.0.1", 0)
+        self._run(
+            "initdb", "--username=perdure", "--auth=trust", "--encoding=UTF8", "--no-locale", "--no-sync"
+        )
+        self.start()
+        return self
+
+    def __exit__(self, *_):
+        self.crash()
+        shutil.rmtree(self._folder)
+
+    def start(self):
+        options = f"-p {self._port} -h 127.0.0.1 -k ''"
+        self._run("pg_ctl", "start", "--wait", f"--log={self._folder}/log", f"--options={options}")
+
+    def crash(self):
+        self._run("pg_ctl", "stop", "--mode=immediate")
+
+    def new_database(self):
+        """Its URL."""
+        name, server = f"test_{secrets.token_hex(4)}", f"postgresql://perdure@127.0.0.1:{self._port}"
+        with psycopg.connect(f"{server}/postgres", autocommit=True) as connection:
+            connection.execute(f"CREATE DATABASE {name}")
+        return f"{server}/{name}"
+
+    def _run(self, program, *arguments):
+        command = [self._programs / program, "-D", self._folder / "data", *arguments]
+        result = subprocess.run(command, user=_USER, cwd=self._folder, capture_output=True, text=True)
+        assert result.returncode == 0, result.stderr

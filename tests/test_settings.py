@@ -1,0 +1,84 @@
+import pytest
+
+from perdure.errors import SettingsError
+from perdure.home import Home
+from perdure.settings import load_settings
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(config=b"", dotenv=b"", **variables):
+        home = Home(tmp_path)
+        home.config.write_bytes(config)
+        home.dotenv.write_bytes(dotenv)
+        return load_settings(home, variables)
+
+    return load
+
+
+def test_the_later_source_wins(load):
+    settings = load(
+        b"model: a\nport: 1\nmax_steps: 1", b"PERDURE_PORT=2\nPERDURE_MAX_STEPS=2", PERDURE_MAX_STEPS="3"
+    )
+    assert (settings.model, settings.port, settings.max_steps) == ("a", 2, 3)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        b"\xef\xbb\xbfmodel: 3.10\r\n\r\napi_key: 0123\r\n",
+        b"---\n# comment\nModel: '3.10'  \nAPI-KEY: \"0123\"\nport:\nhost: null",
+    ],
+)
+def test_config_as_people_save_it(load, config):
+    settings = load(config)
+    assert (settings.model, settings.api_key, settings.port, settings.host) == (
+        "3.10",
+        "0123",
+        None,
+        "127.0.0.1",
+    )
+
+
+def test_dotenv_as_people_save_it(load):
+    settings = load(
+        dotenv=b"\xef\xbb\xbfexport OPENAI_API_KEY = 'a$b'\r\n\r\n"
+        b"# c\r\nperdure_model=m \r\nTEMPORAL_ADDRESS=h:1"
+    )
+    assert (settings.openai_api_key, settings.model, settings.temporal) == (
+        "a$b",
+        "m",
+        {"TEMPORAL_ADDRESS": "h:1"},
+    )
+
+
+def test_other_programs_variables_are_left_alone(load):
+    assert load(PERDURE_SERVICE_HOST="10.0.0.1", PERDURE_MODEL="").model is None
+
+
+@pytest.mark.parametrize(
+    ("given", "told"),
+    [
+        ({"config": b"modle: x"}, "did you mean `model`"),
+        ({"config": b"zzz: x"}, "the settings are model, "),
+        (
+            {"config": b"max_steps: many"},
+            "`max_steps` in .*config.yaml is not valid: input should be a valid integer",
+        ),
+        ({"config": b"model:\n  name: x"}, "`model` in .* is not valid"),
+        ({"config": b"model: a\nmodel: b"}, "set twice"),
+        ({"config": b"model:x"}, "a space after each colon"),
+        ({"config": b"model: x\n\tport: 1"}, "not valid YAML on line 2"),
+        ({"config": b"[" * 5000}, "not valid YAML"),
+        ({"config": "model: x".encode("utf-16")}, "not UTF-8"),
+        ({"dotenv": b"A=1\nOPENAI_API_KEY: x"}, "Line 2 of .* is not of the form"),
+        ({"dotenv": b"PERDURE_MODLE=x"}, "did you mean PERDURE_MODEL"),
+        ({"PERDURE_PORT": "70000"}, "PERDURE_PORT in the environment is not valid"),
+        ({"OPENAI_BASE_URL": "localhost:11434"}, "OPENAI_BASE_URL in the environment is not valid"),
+        ({"OPENAI_API_KEY": "sk-secret “x”"}, "no spaces or non-ASCII"),
+    ],
+)
+def test_a_mistake_is_named_without_quoting_a_secret(load, given, told):
+    with pytest.raises(SettingsError, match=told) as raised:
+        load(**given)
+    assert "sk-secret" not in str(raised.value) and "\n" not in str(raised.value)

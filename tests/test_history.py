@@ -102,10 +102,10 @@ def test_a_run_reads_well(install):
         key=lambda e: e.event_id,
     )
     assert [json.loads(event.user_metadata.summary.data) for event in work][-4:] == [
-        "step 1: `scripted-model`",
-        "step 1: `read_file`",
-        "step 2: `scripted-model`",
-        "step 2: `terminal`",
+        "step 1: scripted-model",
+        "step 1: read_file",
+        "step 2: scripted-model",
+        "step 2: terminal",
     ]
     (install.workspace / "go").touch()
     wait_for(lambda: install.runs("report")[0].search_attributes["PerdureState"] == ["idle"])

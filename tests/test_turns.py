@@ -76,6 +76,14 @@ def test_a_bad_call_is_explained_to_the_model(agent, reply, told):
     assert not (agent.workspace / "never").exists()
 
 
+def test_blank_padding_in_a_call_is_ignored(agent, tmp_path):
+    path = str(tmp_path / "file")
+    results = agent.play(
+        call("write_file", path=path, content="", new_string=""), call("read_file", path=path, limit=None)
+    )
+    assert results[1] == "[The file is empty.]"
+
+
 def test_any_text_survives_the_store(any_agent):
     session, text = new_name(), "NUL \0, 中文, 🙂, '); DROP TABLE sessions; --"
     any_agent.model.script = lambda request: Reply(request.prompt + "\ud800")

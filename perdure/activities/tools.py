@@ -1,10 +1,12 @@
 """One tool call."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from temporalio import activity
+from temporalio.common import RawValue
 
-from perdure.schemas.control import Activity, StepKey, ToolStep
+from perdure.schemas.control import StepKey, ToolStep
 from perdure.tools.runner import ToolRunner
 
 
@@ -12,6 +14,7 @@ from perdure.tools.runner import ToolRunner
 class ToolActivities:
     runner: ToolRunner
 
-    @activity.defn(name=Activity.RUN_TOOL.value)
-    async def run_tool(self, key: StepKey) -> ToolStep:
-        return await self.runner.run(key)
+    @activity.defn(dynamic=True)
+    async def run_tool(self, arguments: Sequence[RawValue]) -> ToolStep:
+        """Serves every `tool:NAME`. The name is a label: what runs is the call stored under the key."""
+        return await self.runner.run(activity.payload_converter().from_payload(arguments[0].payload, StepKey))

@@ -13,7 +13,7 @@ class Activity(StrEnum):
     NEXT_TURN = "next_turn"
     END_TURN = "end_turn"
     CALL_MODEL = "call_model"
-    RUN_TOOL = "run_tool"
+    TOOL_PREFIX = "tool:"
 
 
 class Attribute(StrEnum):

@@ -76,14 +76,16 @@ class Tool:
             raise ToolError(f"The arguments are not valid JSON ({error}), so nothing was run.") from None
         if not isinstance(given, dict):
             raise ToolError("The arguments must be a JSON object, so nothing was run.")
+        # Models pad a call with nulls, and with blank parameters of other tools. Neither says anything.
+        known = self._arguments.model_fields
+        meant = {
+            name: value for name, value in given.items() if value or (name in known and value is not None)
+        }
         try:
-            # Many models write null for a parameter that they mean to leave out.
-            return dict(
-                self._arguments(**{name: value for name, value in given.items() if value is not None})
-            )
+            return dict(self._arguments.model_validate(meant))
         except ValidationError as error:
             problems = "; ".join(f"{json.dumps(e['loc'][0])}: {e['msg'].lower()}" for e in error.errors())
-            expected = ", ".join(self._arguments.model_fields)
+            expected = ", ".join(known)
             raise ToolError(f"Invalid arguments ({problems}); {self.name} takes {expected}.") from None
 
 
@@ -114,7 +116,7 @@ class Registry:
         try:
             tool, arguments = self.resolve(call)
         except ToolError:
-            name = call.name if call.name in self._tools else "unknown tool"
+            name = call.name if call.name in self._tools else "unknown"
             return PlannedCall(tool=name, side_by_side=True, quick=True)
         return PlannedCall(
             tool=tool.name, side_by_side=tool.effect(arguments) is Effect.READ, quick=tool.quick

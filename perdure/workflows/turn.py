@@ -54,7 +54,7 @@ async def _call_model(request: ModelRequest, model: str) -> ModelStep:
         Activity.CALL_MODEL.value,
         request,
         result_type=ModelStep,
-        summary=f"step {request.key.step}: `{model}`",
+        summary=f"step {request.key.step}: {model}",
         start_to_close_timeout=_MODEL_TIMEOUT,
         heartbeat_timeout=_HEARTBEAT_TIMEOUT,
         retry_policy=_AFTER_LOST_WORKER,
@@ -80,10 +80,11 @@ def _batches(calls: Sequence[PlannedCall]) -> Iterator[list[tuple[int, PlannedCa
 
 
 async def _run_tool(key: StepKey, call: PlannedCall) -> None:
-    summary = f"step {key.step}: `{call.tool}`"
+    # The tool is in the activity's name too, since the UI's timeline leaves out a local one's summary.
+    name, summary = f"{Activity.TOOL_PREFIX}{call.tool}", f"step {key.step}: {call.tool}"
     if call.quick:
         await workflow.execute_local_activity(
-            Activity.RUN_TOOL.value,
+            name,
             key,
             result_type=ToolStep,
             summary=summary,
@@ -92,7 +93,7 @@ async def _run_tool(key: StepKey, call: PlannedCall) -> None:
         )
     else:
         await workflow.execute_activity(
-            Activity.RUN_TOOL.value,
+            name,
             key,
             result_type=ToolStep,
             summary=summary,

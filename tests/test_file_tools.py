@@ -85,6 +85,12 @@ def test_what_cannot_be_written_is_named_and_left_alone(agent, tmp_path):
     assert os.listdir(tmp_path) == ["file"]
 
 
+def test_blank_content_does_not_erase_a_file(agent, tmp_path):
+    (file := tmp_path / "notes").write_text("kept")
+    assert "would erase" in agent.play(call("write_file", path=str(file), content=""))[0]
+    assert file.read_text() == "kept"
+
+
 def test_a_long_file_can_be_read_to_its_end_by_following_the_notes(agent, tmp_path):
     content = "short\n" * 2500 + "é" * 70_000 + "\nlast\n"
     (file := tmp_path / "long").write_text(content)

@@ -88,9 +88,15 @@ async def write_file(context: ToolContext, path: Path, content: str) -> str:
 
     async def compose() -> tuple[bytes, str]:
         try:
-            data = in_the_style_of(await context.environment.read_bytes(path, 1 << 16), content)
+            existing = await context.environment.read_bytes(path, 1 << 16)
         except FileNotFoundError:
-            data = content.encode()
+            existing = b""
+        # Small models send a blank placeholder for content that they have yet to work out.
+        if existing.strip() and not content.strip():
+            raise ToolError(
+                f"That would erase {path}, so nothing was written; if you mean to, use the terminal."
+            )
+        data = in_the_style_of(existing, content)
         return data, f"Wrote {len(data):,} bytes to {path}."
 
     return await _write_once(context, path, compose)

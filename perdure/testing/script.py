@@ -3,7 +3,10 @@
 import json
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
+
+from perdure.testing.views import VIEWS, Api, text_of
 
 
 @dataclass(frozen=True)
@@ -14,16 +17,27 @@ class Request:
     """Of the body, in bytes."""
     received_at: float
     """By `time.perf_counter`."""
+    raw: bytes = field(default=b"", repr=False)
+    api: Api = "chat"
+    key: str = ""
 
     @property
+    def model(self) -> str:
+        return str(self.body.get("model", ""))
+
+    @property
+    def purpose(self) -> str | None:
+        return self.headers.get("X-Perdure-Purpose")
+
+    @cached_property
     def messages(self) -> list[dict[str, Any]]:
-        messages: list[dict[str, Any]] = self.body["messages"]
-        return messages
+        """As Chat Completions has them, whichever API was called."""
+        return VIEWS[self.api](self.body)
 
     @property
     def prompt(self) -> str:
-        """The latest message from the user."""
-        return str(self.messages[self._turn_start()]["content"])
+        """The text of the latest message from the user."""
+        return text_of(self.messages[self._turn_start()]["content"])
 
     @property
     def step(self) -> int:
@@ -33,7 +47,7 @@ class Request:
     @property
     def results(self) -> list[str]:
         """This turn's tool results so far."""
-        return [m["content"] for m in self.messages[self._turn_start() :] if m["role"] == "tool"]
+        return [text_of(m["content"]) for m in self.messages[self._turn_start() :] if m["role"] == "tool"]
 
     @property
     def last_result(self) -> str:
@@ -58,7 +72,13 @@ class Reply:
     hang_up: bool = False
     """End the stream after the content, without finishing it."""
     chunks: Sequence[Mapping[str, Any]] | None = None
-    """Send exactly these chunks instead."""
+    """Send exactly these chunks instead. Where the API names its events, each is named by its `type`."""
+    reasoning: str = ""
+    body: Any = None
+    """With a `status` other than 200, send exactly this JSON."""
+    usage: Mapping[str, int] | None = None
+    """Overrides any of `prompt_tokens` (the total), `completion_tokens`, `cached_tokens` and
+    `cache_write_tokens`. If it is empty, Chat Completions reports no usage."""
 
 
 Responder = Callable[[Request], Reply | Awaitable[Reply]]

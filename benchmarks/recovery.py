@@ -7,6 +7,8 @@ from statistics import median
 from tests.crashes import VICTIMS, run_ordeal
 from tests.harness import Install
 
+LIMIT_SECONDS = 8
+
 
 def main():
     print("| Killed | Kills | Median (s) | Worst (s) |\n| --- | --- | --- | --- |")
@@ -16,6 +18,7 @@ def main():
         assert ordeal.commands_run == ordeal.last_replies[:-1], "A command was lost or repeated."
         times = ordeal.seconds_to_resume
         print(f"| {victim} | {len(times)} | {median(times):.1f} | {max(times):.1f} |", flush=True)
+        assert max(times) <= LIMIT_SECONDS, f"Work must resume within {LIMIT_SECONDS} s."
 
 
 if __name__ == "__main__":

@@ -4,29 +4,39 @@ import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from cachetools import TTLCache
+
 from perdure.schemas.events import Event
 
 _BACKLOG = 10_000
+_RESERVED_SECONDS = 30
 
 
 class Bus:
     def __init__(self) -> None:
         self._listeners: dict[str, list[asyncio.Queue[Event]]] = {}
+        self._reserved: TTLCache[str, asyncio.Queue[Event]] = TTLCache(1000, _RESERVED_SECONDS)
 
-    def publish(self, session_id: str, event: Event) -> None:
-        for listener in self._listeners.get(session_id, ()):
+    def reserve(self, message_id: str) -> None:
+        """Keep the message's events for its sender, who begins to listen a moment after sending."""
+        self._reserved[message_id] = asyncio.Queue(_BACKLOG)
+
+    def publish(self, event: Event) -> None:
+        for listener in filter(
+            None, [self._reserved.get(event.message_id), *self._listeners.get(event.message_id, ())]
+        ):
             # A listener that fell this far behind loses previews, and still gets the answer.
             with suppress(asyncio.QueueFull):
                 listener.put_nowait(event)
 
     @contextmanager
-    def listen(self, session_id: str) -> Iterator[asyncio.Queue[Event]]:
-        listener = asyncio.Queue[Event](_BACKLOG)
-        listeners = self._listeners.setdefault(session_id, [])
+    def listen(self, message_id: str) -> Iterator[asyncio.Queue[Event]]:
+        listener = self._reserved.pop(message_id, None) or asyncio.Queue[Event](_BACKLOG)
+        listeners = self._listeners.setdefault(message_id, [])
         listeners.append(listener)
         try:
             yield listener
         finally:
             listeners.remove(listener)
             if not listeners:
-                del self._listeners[session_id]
+                del self._listeners[message_id]

@@ -27,3 +27,9 @@ class UnavailableError(PerdureError):
 
 class ToolError(Exception):
     """The model can correct the call or change course."""
+
+
+class WaitingError(PerdureError):
+    """The turn is open and needs a person, and there is no terminal to wait at."""
+
+    exit_code = 3

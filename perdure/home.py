@@ -52,7 +52,7 @@ class Home:
 
     def generated_api_key(self) -> str:
         if not self._api_key.exists():
-            _write_privately(self._api_key, f"perdure-{secrets.token_urlsafe(32)}\n")
+            write_privately(self._api_key, f"perdure-{secrets.token_urlsafe(32)}\n")
         return self._api_key.read_text(encoding="utf-8-sig").strip()
 
     def try_service_lock(self) -> BinaryIO | None:
@@ -66,7 +66,7 @@ class Home:
         return lock
 
     def write_service_record(self, record: ServiceRecord) -> None:
-        _write_privately(self._record, json.dumps(record._asdict()))
+        write_privately(self._record, json.dumps(record._asdict()))
 
     def running_service(self) -> ServiceRecord | None:
         if not is_locked(self._lock, probe=fcntl.LOCK_SH):
@@ -97,12 +97,14 @@ def setting_variables(environment: Mapping[str, str]) -> dict[str, str]:
     return {
         name: value
         for name, value in environment.items()
-        if name.startswith(("PERDURE_", "TEMPORAL_")) or name in ("OPENAI_API_KEY", "OPENAI_BASE_URL")
+        if name.startswith(("PERDURE_", "TEMPORAL_"))
+        or name.endswith("_API_KEY")
+        or name == "OPENAI_BASE_URL"
     }
 
 
-def _write_privately(path: Path, text: str) -> None:
+def write_privately(path: Path, text: str) -> None:
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     draft.touch(mode=0o600)
-    draft.write_text(text)
+    draft.write_bytes(text.encode())
     draft.replace(path)

@@ -13,15 +13,20 @@ from perdure.errors import PerdureError
 async def conda_programs(package: str, cache: Path | None = None) -> Path:
     """The `bin` folder of a package such as `temporalio-cli==1.7.0`."""
     cache = cache or platformdirs.user_cache_path("perdure")
-    cache.mkdir(parents=True, exist_ok=True)
     prefix = cache / package.replace("==", "-")
     complete = prefix / ".complete"
-    if not complete.exists():
-        with (cache / "fetch.lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            if not complete.exists():
-                await _fetch(package, prefix, downloads=cache / "downloads")
-                complete.touch()
+    if complete.exists():
+        return prefix / "bin"
+    try:
+        cache.mkdir(parents=True, exist_ok=True)
+        lock = (cache / "fetch.lock").open("w")
+    except OSError as error:
+        raise PerdureError(f"Cannot use the cache {cache} ({error.strerror}): set XDG_CACHE_HOME.") from None
+    with lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not complete.exists():
+            await _fetch(package, prefix, downloads=cache / "downloads")
+            complete.touch()
     return prefix / "bin"
 
 

@@ -15,8 +15,9 @@ from perdure.activities.turns import TurnActivities
 from perdure.bus import Bus
 from perdure.environments.local import LocalEnvironment
 from perdure.home import Home
-from perdure.models.chat_completions import ChatCompletions
-from perdure.settings import LiveSettings
+from perdure.models.client import ModelClient
+from perdure.settings.live import LiveSettings
+from perdure.steps.runner import StepRunner
 from perdure.store.database import Store
 from perdure.temporal.connection import TemporalConnection
 from perdure.tools.builtin import BUILTIN_TOOLS
@@ -31,15 +32,15 @@ async def build_worker(
 ) -> AsyncIterator[Worker]:
     registry = Registry(BUILTIN_TOOLS)
     environment_for = partial(LocalEnvironment, home.spool)
-    async with aclosing(ChatCompletions(registry.definitions)) as provider:
+    async with aclosing(ModelClient()) as client:
         turns = TurnActivities(store, settings, bus, environment_for)
-        model = ModelActivities(store, settings, bus, registry, provider)
+        model = ModelActivities(StepRunner(store, registry, settings, bus, client))
         tools = ToolActivities(ToolRunner(store, registry, settings, bus, environment_for))
         yield Worker(
             temporal.client,
             task_queue=temporal.task_queue,
             workflows=[SessionWorkflow],
-            activities=[turns.next_turn, turns.end_turn, model.call_model, tools.run_tool],
+            activities=[turns.next_turn, turns.end_turn, model.call_model, model.compact, tools.run_tool],
             interceptors=[ActivityBoundary()],
             # The sandbox adds 15 ms or more to the start of every run. The replay tests use it instead.
             workflow_runner=UnsandboxedWorkflowRunner(),

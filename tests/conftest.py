@@ -9,6 +9,7 @@ from perdure.temporal.embedded import server_config, temporal_program
 from perdure.testing import Reply
 from tests.harness import Install
 from tests.postgres import Postgres
+from tests.shell import Shell
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
 settings.load_profile("seeded")
@@ -56,7 +57,7 @@ def shared_services(tmp_path_factory, temporal_address):
 
     def service_on(database):
         if database not in services:
-            url = stack.enter_context(Postgres()).new_database() if database == "postgres" else None
+            url = stack.enter_context(Postgres()).new_database() if database == "postgres" else ""
             new = Install(
                 tmp_path_factory.mktemp(database), TEMPORAL_ADDRESS=temporal_address, PERDURE_DATABASE_URL=url
             )
@@ -80,3 +81,15 @@ def agent(shared_services):
 @pytest.fixture(params=["sqlite", "postgres"])
 def any_agent(request, shared_services):
     return shared_services(request.param)
+
+
+@pytest.fixture
+def shell(agent):
+    with Shell(agent) as new:
+        yield new
+
+
+@pytest.fixture
+def any_shell(any_agent):
+    with Shell(any_agent) as new:
+        yield new

@@ -29,6 +29,16 @@ def play_scenarios(install, postgres):
     install.cli("run", "-s", "failure", "Go.")
     yield "failure"
 
+    replies = iter(
+        [
+            Reply("Busy.", status=429, headers={"Retry-After": "11"}),
+            Reply("maximum context length", status=400),
+        ]
+    )
+    install.model.script = lambda _: next(replies, Reply("Done."))
+    install.ok("run", "-s", "parked", "Go.")
+    yield "parked"
+
     def begin(session, seconds):
         install.model.script = [call("terminal", command=f"touch {session}; sleep {seconds}"), Reply("Done.")]
         install.ok("run", "--detach", "-s", session, "Go.")
@@ -49,7 +59,7 @@ def play_scenarios(install, postgres):
     postgres.start()
     yield "outage"
 
-    install.play(*[call("terminal", command="true")] * 95, session="rollover")
+    install.play(*(call("terminal", command=f"echo {n}") for n in range(90)), session="rollover")
     yield "rollover"
 
 

@@ -75,6 +75,16 @@ def test_commands_get_the_environment_of_the_shell_that_began_the_session(agent,
         assert agent.model.requests[-1].results == [f"{tmp_path}/bin {tmp_path} []\n[exit code 0]"]
 
 
+def test_files_get_the_umask_of_the_shell_that_began_the_session(agent, tmp_path):
+    agent.model.script = [
+        call("terminal", command="touch a"),
+        call("write_file", path="b", content="b"),
+        Reply("Done."),
+    ]
+    agent.ok("run", "Go.", cwd=tmp_path, umask=0o077)
+    assert [(tmp_path / name).stat().st_mode & 0o777 for name in "ab"] == [0o600, 0o600]
+
+
 @pytest.mark.parametrize(("sent", "survives"), [(signal.SIGINT, False), (signal.SIGHUP, True)])
 def test_ctrl_c_stops_the_turn_and_a_closed_terminal_does_not(agent, tmp_path, sent, survives):
     session, pid = new_name(), tmp_path / "pid"

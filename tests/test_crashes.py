@@ -87,7 +87,7 @@ def test_deleting_temporals_database_loses_no_session_and_no_open_turn(install, 
 
     install.model.script = [Reply("Again.")]
     assert install.ok("run", "--session", "old", "And now?") == "Again.\n"
-    assert [m["content"] for m in install.model.requests[-1].messages[1:]] == [
+    assert install.model.requests[-1].texts == [
         "Remember me.",
         "Hello.",
         "And now?",

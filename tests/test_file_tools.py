@@ -79,10 +79,22 @@ def test_what_cannot_be_read_is_named(agent, tmp_path):
 def test_what_cannot_be_written_is_named_and_left_alone(agent, tmp_path):
     (tmp_path / "file").write_text("kept")
     results = agent.play(
-        *(call("write_file", path=f"{tmp_path}/{name}", content="x") for name in (".", "file/x"))
+        *(call("write_file", path=f"{tmp_path}/{name}", content="x") for name in (".", "file/x", "new/"))
     )
-    assert "is a folder" in results[0] and "Not a directory" in results[1]
+    assert "is a folder" in results[0] and "Not a directory" in results[1] and "a folder" in results[2]
     assert os.listdir(tmp_path) == ["file"]
+
+
+def test_escapes_for_other_encodings_are_not_written_back(agent, tmp_path):
+    (file := tmp_path / "latin").write_bytes(b"caf\xe9 = 1\r")
+    read, patched, written, _ = agent.play(
+        call("read_file", path=str(file)),
+        call("patch", path=str(file), old_string=r"caf\xe9 = 1", new_string="x"),
+        call("write_file", path=str(file), content=r"caf\xe9 = 2"),
+        call("write_file", path=str(file), content="a\nb\n"),
+    )
+    assert read == "caf\\xe9 = 1\n" and "not UTF-8" in patched and "not UTF-8" in written
+    assert file.read_bytes() == b"a\rb\r"
 
 
 def test_blank_content_does_not_erase_a_file(agent, tmp_path):
@@ -116,7 +128,7 @@ def test_search_sees_what_version_control_would(agent, tmp_path):
     (tmp_path / "loop").symlink_to(tmp_path)
     results = agent.play(
         call("search_files", pattern="^need", path=str(tmp_path)),
-        call("search_files", pattern="needle", path=str(tmp_path), file_glob="*.py"),
+        call("search_files", pattern="needle", path=str(tmp_path), file_glob="*.{py,ts}"),
         call("search_files", pattern="**/*.py", path=str(tmp_path), target="files"),
         call("search_files", pattern="needle", path=str(tmp_path / "build")),
         call("search_files", pattern="needle", path=str(tmp_path), limit=1),

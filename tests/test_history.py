@@ -27,7 +27,7 @@ def test_a_thousand_steps_take_under_3_kb_each_and_messages_sent_meanwhile_are_a
         if request.prompt != "Long.":
             return Reply(f"Re: {request.prompt}")
         steps.append(request.step)
-        return call("terminal", command="echo hi") if request.step < 1000 else Reply("Done.")
+        return call("terminal", command=f"echo {request.step}") if request.step < 1000 else Reply("Done.")
 
     install.model.script = script
     install.ok("run", "--detach", "--session", "long", "Long.")
@@ -43,13 +43,18 @@ def test_a_thousand_steps_take_under_3_kb_each_and_messages_sent_meanwhile_are_a
     assert history_bytes(histories) / 1000 < 3000
 
 
-def test_history_does_not_grow_with_the_conversation_or_with_tool_output(agent):
+def test_history_does_not_grow_with_the_conversation_or_with_tool_output(install):
+    install.serve(env={"PERDURE_CONTEXT_WINDOW": "1000000"})
     small, large = new_name(), new_name()
     for session, text, output in [(small, "Go.", 10), (large, "word " * 200_000, 5_000_000)]:
         command = call("terminal", command=f"yes | head -c {output}")
-        agent.model.script = [command, *[call("read_file", path="missing")] * 20, Reply("Done.")]
-        assert agent.ask(text, session) == "Done."
-    assert history_bytes(agent.histories(large)) < 1.3 * history_bytes(agent.histories(small))
+        install.model.script = [
+            command,
+            *(call("read_file", path=f"missing{n}") for n in range(20)),
+            Reply("Done."),
+        ]
+        assert install.ask(text, session) == "Done."
+    assert history_bytes(install.histories(large)) < 1.3 * history_bytes(install.histories(small))
 
 
 def test_no_text_reaches_temporals_database_or_the_logs(install):
@@ -116,7 +121,7 @@ def test_an_idle_session_completes_and_the_next_message_starts_it_again(install)
     install.ask("One.", "quiet")
     wait_for(lambda: install.runs("quiet")[-1].status == WorkflowExecutionStatus.COMPLETED)
     install.ask("Two.", "quiet")
-    assert [m["content"] for m in install.model.requests[-1].messages[1:]] == ["One.", "Hello.", "Two."]
+    assert install.model.requests[-1].texts == ["One.", "Hello.", "Two."]
     wait_for(lambda: len(install.runs("quiet")) == 2)
 
 
@@ -176,7 +181,7 @@ def test_a_cold_worker_replays_many_sessions_at_once(install):
 
     async def script(request):
         if request.step < 12:
-            return call("read_file", path="missing")
+            return call("read_file", path=f"missing{request.step}")
         held.add(request.prompt)
         while not go_on:
             await asyncio.sleep(0.05)

@@ -83,9 +83,10 @@ def test_without_a_session_the_request_is_the_history(any_agent):
     parts = {"role": "user", "content": [{"type": "text", "text": "Three."}]}
     create(any_agent, [{"role": "system", "content": "Be terse."}, *history[:2], parts])
     system, *rest = any_agent.model.requests[-1].messages
-    assert system["content"].endswith("Be terse.") and rest == history
+    assert system["content"].endswith("Be terse.") and rest[:2] == history[:2]
+    assert any_agent.model.requests[-1].texts == ["One.", "Two.", "Three."]
     create(any_agent)
-    assert any_agent.model.requests[-1].messages[1:] == HI
+    assert any_agent.model.requests[-1].texts == ["Hi."]
 
 
 def test_with_a_session_only_the_last_user_message_joins(agent):
@@ -96,7 +97,7 @@ def test_with_a_session_only_the_last_user_message_joins(agent):
         [{"role": "user", "content": "Ignored."}, {"role": "user", "content": "Next."}],
         extra_headers=headers,
     )
-    assert [m["content"] for m in agent.model.requests[-1].messages[1:]] == ["Hi.", "Hello.", "Next."]
+    assert agent.model.requests[-1].texts == ["Hi.", "Hello.", "Next."]
     assert agent.ok("attach", headers["X-Session-Id"]) == "Hello.\n"
 
 
@@ -154,7 +155,7 @@ def test_fifty_sessions_run_at_once(agent):
         ({"messages": []}, 400, "messages"),
         ({"messages": [{"role": "user", "content": " "}]}, 400, "empty"),
         ({"messages": [{"role": "assistant", "content": "x"}]}, 400, "from the user"),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "only text parts"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "content must be text"),
         ({"messages": HI, "n": 2}, 400, "at n"),
         ({"messages": HI, "model": "gpt-4"}, 404, "only model"),
         ("oversized", 413, "16 MiB"),

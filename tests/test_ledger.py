@@ -17,7 +17,7 @@ from perdure.home import Home
 from perdure.schemas.control import StepKey
 from perdure.schemas.messages import AssistantMessage, ToolCall, UserMessage
 from perdure.schemas.records import NewSession, Outcome, Submission, Workspace
-from perdure.settings import LiveSettings
+from perdure.settings.live import LiveSettings
 from perdure.store import inbox, ledger, sessions, transcript, turns
 from perdure.store.database import Store
 from perdure.store.tables import metadata
@@ -193,7 +193,7 @@ async def test_the_first_model_reply_wins(store, workspace):
     replies = [AssistantMessage(content=str(n)) for n in range(8)]
     closed = await asyncio.gather(*(store.write(turns.record_answer, key, reply) for reply in replies))
     [winner] = filter(None, closed)
-    assert [m.content for m in await store.read(transcript.whole, key.session)] == [
+    assert [step.messages[0].content for step in await store.read(transcript.steps, key.session)] == [
         "Go.",
         winner.outcome.text,
     ]

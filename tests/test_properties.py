@@ -14,7 +14,9 @@ from hypothesis import strategies as st
 
 from perdure.environments import text
 from perdure.errors import ToolError
-from perdure.models.assembly import ReplyBuilder
+from perdure.models.apis.chat_stream import ChatStream
+from perdure.models.draft import Draft
+from perdure.models.markup import MarkupFilter
 from perdure.preview import RESTART_NOTE, Preview
 from perdure.tools.files import replace
 
@@ -84,16 +86,40 @@ def test_a_preview_ends_as_exactly_the_answer_whatever_was_retried_or_dropped(fa
     st.data(),
 )
 def test_tool_calls_are_reassembled_however_they_are_split_and_numbered(arguments, numbering, data):
-    builder = ReplyBuilder()
+    draft = Draft(MarkupFilter(), print)
+    stream = ChatStream(draft)
 
     def send(number, **fragment):
         index = {"counted": {"index": number}, "zero": {"index": 0}, "absent": {}}[numbering]
-        builder.add({"choices": [{"delta": {"tool_calls": [index | fragment]}}]})
+        stream.take({"choices": [{"delta": {"tool_calls": [index | fragment]}}]})
 
     for number, each in enumerate(arguments):
         send(number, id=f"id{number}", function={"name": f"tool{number}"})
         for _, piece in pieces(data, json.dumps(each)):
             send(number, id="", function={"name": "", "arguments": piece})
-    builder.add({"choices": [{"finish_reason": "stop"}]})
-    built = [(call.name, json.loads(call.arguments)) for call in builder.build("m").calls]
+    stream.take({"choices": [{"finish_reason": "stop"}]})
+    built = [(call.name, json.loads(call.arguments)) for call in draft.finish().calls]
     assert built == [(f"tool{number}", each) for number, each in enumerate(arguments)]
+
+
+MARKUP = ["<think>", "</think>", "<tool_call>", "</tool_call>", "`", "```", "\n", "a", "<", "[TOOL", " "]
+
+
+def filtered(parts, **options):
+    markup = MarkupFilter(**options)
+    for part in parts:
+        markup.feed(part)
+    markup.finish()
+    return markup.visible
+
+
+@given(st.lists(st.sampled_from(MARKUP), max_size=12).map("".join), st.booleans(), st.data())
+def test_markup_is_filtered_the_same_however_it_is_split(whole, unopened, data):
+    split = filtered([piece for _, piece in pieces(data, whole)], unopened_thinking=unopened)
+    assert split == filtered([whole], unopened_thinking=unopened)
+    assert "`" in whole or not any(tag in split for tag in MARKUP[:3])
+
+
+def test_tags_in_code_are_left_alone():
+    text = "Use `<think>` or\n```\n<tool_call>x</think>\n```\nif a < b."
+    assert filtered(text) == text

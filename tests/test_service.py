@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import os
+import signal
 import stat
 import urllib.request
 from contextlib import ExitStack
@@ -156,6 +158,48 @@ def test_a_rotated_api_key_shuts_the_old_one_out_at_once(install):
     assert client.with_options(api_key="second").models.list().data
 
 
+def test_a_foreground_services_key_goes_to_no_other_server(agent):
+    with ScriptedModel([Reply("Other.")], key=None) as other:
+        assert (
+            agent.ok("run", "Hi.", env={"OPENAI_BASE_URL": other.url, "OPENAI_API_KEY": None}) == "Other.\n"
+        )
+        assert "authorization" not in {name.lower() for name in other.requests[0].headers}
+
+
+def test_a_turn_is_not_handed_to_the_provider_of_whoever_restarts_the_service(install):
+    install.model.script = [call("terminal", command=f"touch in; {until_exists('go')}"), Reply("Mine.")]
+    install.ok("run", "--detach", "-s", "task", "Go.")
+    wait_for((install.workspace / "in").exists)
+    install.ok("down")
+    (install.workspace / "go").touch()
+    with ScriptedModel([Reply("Other.")] * 2) as other:
+        install.ok("sessions", "list", env=other.environment)
+        wait_for(lambda: install.get("/api/sessions")[0]["state"] == "waiting")
+        assert install.ok("attach", "task") == "Mine.\n"
+        assert other.requests == []
+
+
+def test_a_follower_does_not_revive_a_deleted_session(install):
+    install.model.script = [call("terminal", command="echo once >> ran; sleep 600")]
+    run = install.start("run", "-s", "task", "Go.")
+    wait_for(lambda: lines(install.workspace / "ran") and len(psutil.Process(run.pid).net_connections()) == 1)
+    run.send_signal(signal.SIGSTOP)
+    install.kill(worker=True)
+    install.ok("sessions", "delete", "task")
+    run.send_signal(signal.SIGCONT)
+    assert run.wait(PATIENCE) == 1
+    assert install.get("/api/sessions") == []
+
+
+def test_a_follower_is_told_when_temporal_does_not_answer(install):
+    install.serve()
+    os.kill(install.service.temporal["pid"], signal.SIGSTOP)
+    run = install.start("run", "-s", "task", "Hi.")
+    assert run.stderr.readline() == "Temporal does not answer. The turn waits for it.\n"
+    os.kill(install.service.temporal["pid"], signal.SIGCONT)
+    assert run.communicate(timeout=PATIENCE)[0] == "Hello.\n"
+
+
 def test_a_running_turn_keeps_the_model_of_the_shell_that_sent_it(install):
     install.model.script = [call("terminal", command=f"touch in; {until_exists('go')}"), Reply("Mine.")]
     run = install.start("run", "Go.")
@@ -173,7 +217,7 @@ def test_a_running_turn_keeps_the_model_of_the_shell_that_sent_it(install):
         ({"OPENAI_API_KEY": None, "OPENAI_BASE_URL": None}, 2, "No API key is set"),
         ({"PERDURE_MAX_STEP": "5"}, 2, "did you mean PERDURE_MAX_STEPS?"),
         ({"PERDURE_PORT": "{taken}"}, 2, "address already in use"),
-        ({"PERDURE_DATABASE_URL": "mysql://x"}, 2, "`database_url` must look like"),
+        ({"PERDURE_DATABASE_URL": "mysql://x"}, 2, "must look like postgresql://"),
         (
             {"PERDURE_DATABASE_URL": "postgresql://u:hunter2@127.0.0.1:{closed}/x"},
             1,

@@ -2,7 +2,7 @@ import pytest
 
 from perdure.errors import SettingsError
 from perdure.home import Home
-from perdure.settings import load_settings
+from perdure.settings.loading import load_settings
 
 
 @pytest.fixture
@@ -45,11 +45,23 @@ def test_dotenv_as_people_save_it(load):
         dotenv=b"\xef\xbb\xbfexport OPENAI_API_KEY = 'a$b'\r\n\r\n"
         b"# c\r\nperdure_model=m \r\nTEMPORAL_ADDRESS=h:1"
     )
-    assert (settings.openai_api_key, settings.model, settings.temporal) == (
+    assert (settings.vendor_keys["OPENAI_API_KEY"], settings.model, settings.temporal) == (
         "a$b",
         "m",
         {"TEMPORAL_ADDRESS": "h:1"},
     )
+
+
+def test_nested_keys_merge_and_extra_body_keeps_its_types(load):
+    config = b"providers:\n  My-Box:\n    api-key: [a, 01]\n"
+    config += b"    extra_body: {topK: 1, deep: {x: false}}\n  b: {api: chat}"
+    providers = load(config, PERDURE_PROVIDERS__B__API_KEY="c, d").providers
+    assert (providers["my-box"].api_key, providers["b"].api_key, providers["b"].api) == (
+        ("a", "01"),
+        ("c", "d"),
+        "chat",
+    )
+    assert providers["my-box"].extra_body == {"topK": 1, "deep": {"x": False}}
 
 
 def test_other_programs_variables_are_left_alone(load):
@@ -65,7 +77,7 @@ def test_other_programs_variables_are_left_alone(load):
             {"config": b"max_steps: many"},
             "`max_steps` in .*config.yaml is not valid: input should be a valid integer",
         ),
-        ({"config": b"model:\n  name: x"}, "`model` in .* is not valid"),
+        ({"config": b"model:\n  name: x"}, "`model.name` in .* is not valid"),
         ({"config": b"model: a\nmodel: b"}, "set twice"),
         ({"config": b"model:x"}, "a space after each colon"),
         ({"config": b"model: x\n\tport: 1"}, "not valid YAML on line 2"),
@@ -75,7 +87,12 @@ def test_other_programs_variables_are_left_alone(load):
         ({"dotenv": b"PERDURE_MODLE=x"}, "did you mean PERDURE_MODEL"),
         ({"PERDURE_PORT": "70000"}, "PERDURE_PORT in the environment is not valid"),
         ({"OPENAI_BASE_URL": "localhost:11434"}, "OPENAI_BASE_URL in the environment is not valid"),
-        ({"OPENAI_API_KEY": "sk-secret “x”"}, "no spaces or non-ASCII"),
+        ({"PERDURE_PROVIDERS__A__API_KEY": "sk-secret “x”"}, "no spaces or non-ASCII"),
+        ({"config": b"budgets:\n  tunr: 1"}, "`budgets.tunr` in .* did you mean `turn`"),
+        ({"config": b"budgets: 5"}, "takes keys of its own"),
+        ({"PERDURE_BUDGETS__DAY": "1,50"}, "write dollars"),
+        ({"config": b"providers:\n  a:\n    baseurl: x"}, "did you mean `base_url`"),
+        ({"config": b"providers: &a\n  b: *a"}, "is not a setting"),
     ],
 )
 def test_a_mistake_is_named_without_quoting_a_secret(load, given, told):

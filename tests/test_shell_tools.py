@@ -38,6 +38,11 @@ def test_nul_and_invalid_bytes_are_shown_as_escapes(any_agent):
     assert "NUL" in refused
 
 
+def test_reopening_standard_error_loses_no_output(agent):
+    command = "echo one; echo two > /dev/stderr; echo three | tee /dev/stdout"
+    assert agent.play(call("terminal", command=command)) == ["one\ntwo\nthree\nthree\n[exit code 0]"]
+
+
 def test_commands_do_not_see_keys(agent):
     [environment] = agent.play(call("terminal", command="env"))
     assert "PATH=" in environment
@@ -63,9 +68,9 @@ def test_saved_output_belongs_to_its_session(agent):
     assert "no saved output" in agent.play(call("read_file", path="output:1.1.1"))[0]
 
 
-def test_a_timeout_ends_the_whole_process_group(agent, tmp_path):
+def test_a_timeout_ends_children_even_in_other_process_groups(agent, tmp_path):
     pid = tmp_path / "pid"
-    command = f"trap '' TERM; sleep 600 & echo $! > {pid}; echo begun; wait"
+    command = f"set -m; trap '' TERM; sleep 600 & echo $! > {pid}; set +m; echo begun; wait"
     [result] = agent.play(call("terminal", command=command, timeout=2))
     assert result.startswith("begun\n[killed: it ran past its timeout of 2 s")
     wait_for(lambda: not is_running(int(lines(pid)[0])))
@@ -76,6 +81,14 @@ def test_a_command_returns_while_its_daemon_lives_on(agent, tmp_path):
     assert agent.play(call("terminal", command=command)) == ["left\n[exit code 0]"]
     (tmp_path / "go").touch()
     wait_for((tmp_path / "lived").exists)
+
+
+def test_deleting_a_session_ends_the_daemons_that_its_commands_left(agent, tmp_path):
+    session, pid = new_name(), tmp_path / "pid"
+    agent.play(call("terminal", command=f"sleep 600 & echo $! > {pid}"), session=session)
+    assert is_running(int(lines(pid)[0]))
+    agent.ok("sessions", "delete", session)
+    wait_for(lambda: not is_running(int(lines(pid)[0])))
 
 
 def test_a_background_command_can_be_listed_fed_and_awaited(agent):

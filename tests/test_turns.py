@@ -117,7 +117,7 @@ def test_a_stream_that_says_done_needs_no_finish_reason(agent):
 
 def test_a_web_page_in_place_of_a_provider_is_named(agent):
     agent.model.script = [Reply(chunks=[], hang_up=True, headers={"Content-Type": "text/html"})]
-    assert agent.cli("run", "Go.").stderr.endswith("sent text/html, not a stream: check OPENAI_BASE_URL.\n")
+    assert agent.cli("run", "Go.").stderr.endswith("sent text/html, not a stream: check the address.\n")
 
 
 def test_a_silent_provider_is_tried_again(agent):
@@ -148,12 +148,6 @@ def test_a_provider_error_is_one_sentence_and_the_session_stays_usable(agent, va
     assert (result.returncode, result.stdout) == (1, "")
     assert told in result.stderr.splitlines()[-1] and "Traceback" not in result.stderr
     assert agent.ok("run", "-s", session, "Two.") == "Hello.\n"
-
-
-def test_retries_are_bounded(agent):
-    agent.model.script = [Reply("Down.", status=500)]
-    assert agent.cli("run", "Go.").stderr.endswith("The provider answered with HTTP 500 (Down).\n")
-    assert len(agent.model.requests) == 5
 
 
 def test_the_step_cap_pauses_a_turn_that_can_then_go_on(agent):

@@ -14,7 +14,7 @@ from perdure.errors import SettingsError, UnavailableError
 from perdure.schemas.control import Activity, OpenTurn, StepKey, TurnEnding
 from perdure.schemas.events import Finished
 from perdure.schemas.records import Outcome, Turn, Workspace
-from perdure.settings import LiveSettings
+from perdure.settings.live import LiveSettings
 from perdure.store import ledger, sessions, turns
 from perdure.store.database import Store
 
@@ -44,7 +44,7 @@ class TurnActivities:
                     await self.store.write(turns.hand_to, turn, run_id)
                 # The last stored step comes again, since some of its tool calls may be unanswered.
                 key = StepKey(session=session_id, turn=turn.number, step=max(turn.step, 1))
-                return OpenTurn(resume_at=key, model=self._model_label(turn))
+                return OpenTurn(resume_at=key, model=await self._model_label(turn))
         return None
 
     @activity.defn(name=Activity.END_TURN.value)
@@ -61,11 +61,12 @@ class TurnActivities:
             environment = self.environment_for(turn.session, workspace)
             await asyncio.gather(*map(environment.discard, await self.store.read(ledger.unsettled, key)))
         if closed := await self.store.write(turns.abandon, key, outcome):
-            self.bus.publish(turn.session, Finished.of(closed))
+            self.bus.publish(Finished.of(closed))
 
-    def _model_label(self, turn: Turn) -> str:
+    async def _model_label(self, turn: Turn) -> str:
+        session = await self.store.read(sessions.standing, turn.session)
         try:
-            return self.settings.for_message(turn.message_id).require_model()[:100]
+            return (session and session.model) or self.settings.for_turn(turn).model or "model"
         except SettingsError:
             return "model"
 

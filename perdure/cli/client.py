@@ -13,7 +13,7 @@ from urllib.parse import quote
 from perdure import __version__
 from perdure.cli.console import say
 from perdure.cli.lifecycle import ensure_service, stop_service
-from perdure.environments.shell import command_variables
+from perdure.environments.shell import UMASK, command_variables
 from perdure.errors import NotFoundError, PerdureError, SettingsError, UsageError
 from perdure.home import Home, ServiceRecord, setting_variables
 
@@ -40,34 +40,38 @@ class Client:
         self.home = Home.from_environment(environment)
         self._environment = environment
         self._service: ServiceRecord | None = None
-        self._sent: tuple[Json, str] | None = None
+        self.settings = setting_variables(environment)
+        self._unconfirmed: Callable[[ServiceRecord], Json] | None = None
+        self._sent_id: str | None = None
 
     def connect(self) -> ServiceRecord:
         """A ready service that runs with this shell's settings."""
         return self._persist(lambda service: service)
 
-    def call(self, method: str, path: str) -> Any:
-        return self._persist(lambda service: _exchange(service, method, path))
+    def call(self, method: str, path: str, body: Json | None = None) -> Any:
+        return self._persist(lambda service: _exchange(service, method, path, body))
 
-    def send(self, text: str, session: str | None, workspace: Path) -> Json:
-        body = {
-            "text": text,
-            "session": session,
-            "workspace": str(workspace),
-            "shell": command_variables(self._environment),
-            "settings": setting_variables(self._environment),
-        }
-        self._sent = body, secrets.token_hex(16)
-        return self._persist(self._send_again)
+    def send(self, text: str, session: str | None, workspace: Path, **options: Any) -> Json:
+        shell = {"workspace": str(workspace), "shell": command_variables(self._environment), "umask": UMASK}
+        body = {"text": text, "session": session, "settings": self.settings, **shell, **options}
+        headers = {"Idempotency-Key": secrets.token_hex(16)}
+        self._unconfirmed = lambda service: _exchange(service, "POST", "/api/messages", body, headers)
+        receipt: Json = self._persist(self._unconfirmed)
+        self._sent_id = receipt["id"]
+        return receipt
 
     def stop_what_was_sent(self) -> None:
-        """Works even if `send` was interrupted, and so does not know whether the message arrived."""
-        if self._sent and self._service:
-            self.call("POST", f"/api/messages/{self._persist(self._send_again)['id']}/stop")
+        if self._unconfirmed and self._service:
+            # If `send` was interrupted, sending again is the way to learn what became of the message.
+            self.call("POST", f"/api/messages/{self._sent_id or self._persist(self._unconfirmed)['id']}/stop")
 
     def events(self, message_id: str) -> Iterator[Json]:
         """The turn's events up to its `finished` one, across any number of restarts."""
+        informed = self._service if message_id == self._sent_id else None
         while True:
+            if informed is not self.connect():  # A new service does not know this shell's settings.
+                self.call("POST", f"/api/messages/{message_id}/settings", {"settings": self.settings})
+                informed = self._service
             response = self._persist(
                 lambda service: _request(service, "GET", f"/api/messages/{message_id}/events")
             )
@@ -82,12 +86,6 @@ class Client:
             except (OSError, http.client.HTTPException):
                 self._recover()
 
-    def _send_again(self, service: ServiceRecord) -> Json:
-        assert self._sent is not None
-        body, key = self._sent
-        receipt: Json = _exchange(service, "POST", "/api/messages", body, {"Idempotency-Key": key})
-        return receipt
-
     def _persist(self, attempt: Callable[[ServiceRecord], T]) -> T:
         for _ in range(_ATTEMPTS):
             try:
@@ -101,7 +99,7 @@ class Client:
         )
 
     def _greet(self, service: ServiceRecord, *, may_restart: bool = True) -> ServiceRecord:
-        hello = {"version": __version__, "settings": setting_variables(self._environment)}
+        hello = {"version": __version__, "settings": self.settings}
         try:
             _exchange(service, "POST", "/api/hello", hello)
         except _RestartNeededError as change:
@@ -125,13 +123,8 @@ class Client:
             time.sleep(0.05)
         else:
             raise PerdureError("The service was stopped. An open turn goes on when it starts again.")
-        try:
-            # Without restarting it: two followers with different settings would do so in turn for ever.
-            self._service = self._greet(ensure_service(self.home, self._environment), may_restart=False)
-            if self._sent:
-                self._send_again(self._service)  # Reminds it of this shell's settings for the turn.
-        except _ConnectionLostError:
-            self._service = lost
+        # With no greeting: two followers with different settings would restart it in turn for ever.
+        self._service = ensure_service(self.home, self._environment)
 
 
 def session_path(name: str) -> str:

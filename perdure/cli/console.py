@@ -31,3 +31,7 @@ def write_json(value: Any) -> None:
 def write_table(rows: Sequence[Sequence[str]]) -> None:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     write_result("".join("  ".join(map(str.ljust, row, widths)).rstrip() + "\n" for row in rows))
+
+
+def dollars(amount: float) -> str:
+    return f"${amount:,.{2 if amount >= 1 else 4}f}"

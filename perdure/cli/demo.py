@@ -7,6 +7,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from urllib.parse import quote
 
 import typer
 
@@ -39,6 +40,8 @@ def demo() -> None:
         call("terminal", command="echo archive >> ran.log; tar czf report.tgz report.md"),
         Reply("The report is in report.md, and archived in report.tgz."),
     ]
+    for number in (signal.SIGHUP, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)  # Clean up as after Ctrl-C.
     say("This demo's model is a fixed script, not an AI. The tools, Temporal and the crash are real.\n")
     with tempfile.TemporaryDirectory(prefix="perdure-demo-") as folder, ScriptedModel(script) as model:
         workspace = Path(folder, "workspace")
@@ -52,13 +55,16 @@ def demo() -> None:
             environment | model.environment | {"PERDURE_HOME": f"{folder}/home", "PERDURE_PORT": "0"}
         )
         try:
+            first_worker = client.connect().pid
             receipt = client.send(_TASK, "demo", workspace)
             say(f"\nTask: {_TASK}")
             show_turn(_killing_halfway(client, receipt["id"], workspace / "ran.log"), stream=None)
+            if client.connect().pid == first_worker:
+                raise PerdureError("The demo failed: the task was over before its worker could be killed.")
             _check(workspace, [request.step for request in model.requests], steps=len(script))
             if sys.stdin.isatty() and sys.stdout.isatty():
                 say("\nThe run is open in Temporal's UI. Press any key to clean up.")
-                open_temporal_ui(client.connect())
+                open_temporal_ui(client.connect(), f"/{quote(receipt['workflow'], safe='')}")
                 typer.getchar()
         finally:
             shut_down(client.home)

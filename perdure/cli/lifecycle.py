@@ -18,19 +18,23 @@ _STOP_SECONDS = 10
 def ensure_service(home: Home, environment: Mapping[str, str]) -> ServiceRecord:
     """The home's service once it is ready, started in the background if there is none."""
     child: subprocess.Popen[bytes] | None = None
-    while True:
-        service = home.running_service()
-        if service and service.url:
-            return service
-        # 0 is a child that gave way to another service, and below 0 one that was killed.
-        if child and (code := child.poll()) is not None:
-            if code > 0:
-                raise SystemExit(code)  # It has said why, on our standard error.
-            child = None
-        if service is None and child is None:
-            say("Starting the Perdure service in the background; `perdure down` stops it.")
-            child = _spawn(home, environment)
-        time.sleep(0.01)
+    try:
+        while not ((service := home.running_service()) and service.url):
+            # 0 is a child that gave way to another service, and below 0 one that was killed.
+            if child and (code := child.poll()) is not None:
+                if code > 0:
+                    raise SystemExit(code)  # It has said why, on our standard error.
+                child = None
+            if service is None and child is None:
+                say("Starting the Perdure service in the background; `perdure down` stops it.")
+                child = _spawn(home, environment)
+            time.sleep(0.01)
+    except KeyboardInterrupt:
+        if child:  # Too young to be found by `perdure down`.
+            child.terminate()
+            child.wait()
+        raise
+    return service
 
 
 def _spawn(home: Home, environment: Mapping[str, str]) -> subprocess.Popen[bytes]:

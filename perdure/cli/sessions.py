@@ -48,6 +48,7 @@ def show(name: SessionName, as_json: AsJson = False) -> None:
         write_json(session)
     else:
         heading = f"{session['session']} ({session['state']}) in {session['workspace']}"
+        heading += f"\n{session['waiting_for']}" if session["waiting_for"] else ""
         write_result("\n\n".join([heading, *map(_render, session["messages"])]) + "\n")
 
 
@@ -58,8 +59,19 @@ def delete(name: SessionName) -> None:
     say(f"Deleted {name}.")
 
 
+@app.command()
+def drop(
+    name: SessionName,
+    turn: Annotated[int | None, typer.Option(min=1, help="Default: the latest one not yet dropped.")] = None,
+) -> None:
+    """Stop sending a turn to the model, as when a provider refuses it. It stays on record."""
+    dropped = Client().call("POST", f"{session_path(name)}/drop", {"turn": turn})
+    say(f"Dropped turn {dropped['turn']} of {name}.")
+
+
 def _render(message: Json) -> str:
     speaker = f"tool {message['name']}" if message["role"] == "tool" else message["role"]
+    speaker += f", turn {message['turn']}" * (message["role"] == "user")
     calls = [f"→ {call['name']} {call['arguments']}" for call in message.get("calls", ())]
     return "\n".join(filter(None, [f"[{speaker}]", message["content"].rstrip(), *calls]))
 

@@ -1,5 +1,7 @@
 """`run`, `attach` and `stop`."""
 
+import base64
+import mimetypes
 import select
 import sys
 from collections.abc import Iterable
@@ -9,11 +11,12 @@ from typing import Annotated
 import typer
 
 from perdure.cli.client import Client, Json, session_path
-from perdure.cli.console import one_line, say, write_result
-from perdure.errors import PerdureError, UsageError
+from perdure.cli.console import dollars, one_line, say, write_result
+from perdure.errors import PerdureError, UsageError, WaitingError
 from perdure.preview import Preview
 
 MAX_PIPED_BYTES = 8 << 20
+MAX_IMAGE_BYTES = 8 << 20
 
 SessionName = Annotated[str, typer.Argument(metavar="NAME", help="The session's name.")]
 Stream = Annotated[
@@ -34,6 +37,10 @@ def run(
     detach: Annotated[
         bool, typer.Option("--detach", "-d", help="Print the session's name and return.")
     ] = False,
+    model: Annotated[
+        str | None, typer.Option("--model", "-m", help="Switch the session to this model.")
+    ] = None,
+    image: Annotated[list[Path] | None, typer.Option(help="Attach an image. May be repeated.")] = None,
     stream: Stream = None,
 ) -> None:
     """Run one turn and print the answer. A new session works in the current folder."""
@@ -44,9 +51,9 @@ def run(
         workspace = Path.cwd()
     except FileNotFoundError:
         raise UsageError("The current folder no longer exists.") from None
-    client = Client()
+    client, images = Client(), [_data_url(path) for path in image or ()]
     try:
-        receipt = client.send(message, session, workspace)
+        receipt = client.send(message, session, workspace, model=model, images=images, detach=detach)
         if detach:
             write_result(receipt["session"] + "\n")
             return
@@ -79,7 +86,7 @@ def show_turn(events: Iterable[Json], stream: bool | None) -> None:
     # Streamed text cannot be taken back, and may prove to be a remark or a failed attempt. A pipe
     # or a file gets exactly the answer unless it asks otherwise.
     live = sys.stdout.isatty() if stream is None else stream
-    preview, mid_line, last_notice = Preview(), False, ""
+    preview, mid_line, told = Preview(), False, set[str]()
 
     def write(text: str) -> None:
         nonlocal mid_line
@@ -98,15 +105,21 @@ def show_turn(events: Iterable[Json], stream: bool | None) -> None:
                 end_line()
                 mark = {"started": "→", "resumed": "↻", "failed": "✗"}[state]
                 say(f"{mark} {one_line(event['name'], 40)} {one_line(event['detail'])}")
-            case {"type": "notice", "text": text} if text != last_notice:
+            case {"type": "notice", "waiting_for": "budget"} if not (sys.stdin and sys.stdin.isatty()):
                 end_line()
-                say(last_notice := text)
-            case {"type": "finished", "status": "answered"}:
-                write(preview.finish(event["step"], event["text"]))
+                raise WaitingError(event["text"])
+            case {"type": "notice", "text": text} if text not in told:  # A restarted service says it again.
                 end_line()
+                say(text)
+                told.add(text)
             case {"type": "finished"}:
+                if answered := event["status"] == "answered":
+                    write(preview.finish(event["step"], event["text"]))
                 end_line()
-                raise PerdureError(event["text"])
+                if event["usage"]["cost"]:
+                    say(f"The turn cost {dollars(event['usage']['cost'])}.")
+                if not answered:
+                    raise PerdureError(event["text"])
 
 
 def _piped_input() -> str:
@@ -122,3 +135,15 @@ def _piped_input() -> str:
     if b"\0" in data:
         raise UsageError("The piped input is binary or UTF-16: save it to a file and name that.")
     return data.decode("utf-8-sig", "backslashreplace")
+
+
+def _data_url(image: Path) -> str:
+    try:
+        with image.open("rb") as file:
+            data = file.read(MAX_IMAGE_BYTES + 1)
+    except OSError as error:
+        raise UsageError(f"Cannot read {image}: {error.strerror}.") from None
+    if len(data) > MAX_IMAGE_BYTES:
+        raise UsageError(f"{image} is over {MAX_IMAGE_BYTES >> 20} MiB.")
+    kind = "image/webp" if image.suffix.lower() == ".webp" else mimetypes.guess_type(image)[0]
+    return f"data:{kind};base64,{base64.b64encode(data).decode()}"

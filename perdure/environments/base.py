@@ -41,7 +41,7 @@ class Command(Protocol):
     async def send(self, text: str) -> None: ...
 
     async def kill(self, reason: str) -> None:
-        """End its whole process group."""
+        """End it, and all that it started short of a new session."""
 
 
 class Environment(Protocol):
@@ -65,6 +65,9 @@ class Environment(Protocol):
 
     async def discard(self, intent: Intent) -> None:
         """Make sure that a prepared effect does nothing more, and free what it holds."""
+
+    async def release(self, intent: Intent) -> None:
+        """Free what a finished effect holds. What it left running stays until `erase`."""
 
     async def erase(self) -> None:
         """End the session's commands and delete their output. The workspace stays."""

@@ -28,9 +28,8 @@ class LocalEnvironment:
         await asyncio.to_thread(local_files.search, self._locate(path), Path(self._workspace.path), search)
 
     async def prepare_write(self, label: str, path: str, data: bytes) -> str:
-        return await asyncio.to_thread(
-            local_files.stage, f"{self._session_id}-{label}", self._locate(path), data
-        )
+        label, umask = f"{self._session_id}-{label}", self._workspace.umask
+        return await asyncio.to_thread(local_files.stage, label, self._locate(path), data, umask)
 
     async def commit_write(self, handle: str) -> None:
         await asyncio.to_thread(local_files.commit, handle)
@@ -51,6 +50,12 @@ class LocalEnvironment:
             await asyncio.to_thread(local_files.unstage, intent.handle)
         elif intent.kind in ("command", "process"):
             await self.command(intent.handle).discard()
+
+    async def release(self, intent: Intent) -> None:
+        if intent.kind == "write" or (
+            intent.kind == "command" and not self.command(intent.handle).is_supervised
+        ):
+            await self.discard(intent)
 
     async def erase(self) -> None:
         await asyncio.gather(*(command.discard() for command in self._commands()))

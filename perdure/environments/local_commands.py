@@ -1,6 +1,6 @@
 """Shell commands that outlive the worker.
 
-A command is a spool folder, watched over by a few lines of shell in a process group of their own:
+A command is a spool folder, watched over by a few lines of shell in a session of their own:
 
     command   the source             output   standard output and error
     boot      when the host booted   input    a pipe, for background commands only
@@ -34,14 +34,19 @@ _GRACE_SECONDS = 1.0
 
 # `set -C` makes creating `pid` exclusive, so of any number of supervisors one runs the command.
 # Nothing particular to the command is among the arguments, where a `pkill -f` would find it.
+# Output goes through a pipe, because `> /dev/stderr` would truncate a file. The supervisor lives as
+# long as anything holds that pipe, so a `server &` is still ours to watch and to end.
 _SUPERVISOR = """
-spool=$SPOOL shell=$RUN_WITH input=$INPUT
-unset SPOOL RUN_WITH INPUT
+spool=$SPOOL shell=$RUN_WITH input=$INPUT mask=$MASK
+unset SPOOL RUN_WITH INPUT MASK
 set -C
 echo $$ > "$spool/pid" || exit
 trap : TERM INT HUP
-"$shell" /dev/fd/9 9< "$spool/command" 0<> "$input" >> "$spool/output" 2>&1
-echo $? > "$spool/exit"
+{
+    trap : TERM INT HUP
+    (umask "$mask"; exec "$shell" /dev/fd/9 9< "$spool/command" 0<> "$input" 2>&1)
+    echo $? > "$spool/exit"
+} | { trap '' TERM INT HUP; command -p cat >> "$spool/output"; }
 """
 
 _NO_PROMPTS = {"TERM": "dumb", "PAGER": "cat", "GIT_TERMINAL_PROMPT": "0", "PYTHONUNBUFFERED": "1"}
@@ -81,8 +86,9 @@ class LocalCommand:
             self._reap_when_it_ends(self._spawn_supervisor())
 
     async def status(self) -> CommandStatus:
-        running, code = self._is_supervised(), self._read("exit")
-        if running and not code:
+        running, ended, code = self.is_supervised, self._stat("exit"), self._read("exit")
+        # The last output is still on its way through the pipe, unless a daemon is what holds that open.
+        if running and not (code and ended and time.time() - ended.st_mtime > _GRACE_SECONDS):
             return CommandStatus("running")
         if reason := self._read("killed"):
             return CommandStatus("killed", kill_reason=reason)
@@ -120,19 +126,18 @@ class LocalCommand:
     async def kill(self, reason: str) -> None:
         # The lock proves that the pid is still our supervisor's and has not been given to another.
         patience = time.monotonic() + _GRACE_SECONDS
-        while (running := self._is_supervised()) and not self._read("pid"):
+        while (running := self.is_supervised) and not self._read("pid"):
             if time.monotonic() > patience:
                 return
             await asyncio.sleep(0.005)
-        if not running or self._read("exit"):
+        if not running:
             return
-        group = int(self._read("pid"))
+        leader = int(self._read("pid"))
         (self._folder / "killed").write_text(reason)
         for signal_number in (signal.SIGTERM, signal.SIGKILL):
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(group, signal_number)
+            _signal_session(leader, signal_number)
             patience = time.monotonic() + _GRACE_SECONDS
-            while self._is_supervised() and time.monotonic() < patience:
+            while self.is_supervised and time.monotonic() < patience:
                 await asyncio.sleep(0.01)
 
     async def discard(self) -> None:
@@ -145,7 +150,8 @@ class LocalCommand:
         with suppress(OSError):
             condemned.parent.rmdir()  # Only if it is empty.
 
-    def _is_supervised(self) -> bool:
+    @property
+    def is_supervised(self) -> bool:
         # Supervisors share the lock, so that a paused worker's late one cannot block the winner's.
         return is_locked(self._folder / "alive", probe=fcntl.LOCK_EX)
 
@@ -158,6 +164,7 @@ class LocalCommand:
             **_NO_PROMPTS,
             "SPOOL": str(self._folder),
             "RUN_WITH": shutil.which("bash", path=variables.get("PATH")) or "/bin/sh",
+            "MASK": f"{self._workspace.umask:03o}",
             "INPUT": str(pipe) if pipe.exists() else os.devnull,
         }
         # The supervisor holds the lock as its standard input, which the command does not inherit.
@@ -210,6 +217,14 @@ class LocalCommand:
             return (self._folder / name).stat()
         except FileNotFoundError:
             return None
+
+
+def _signal_session(leader: int, number: int) -> None:
+    """Not only its process group: `timeout` and shells with job control make groups of their own."""
+    for pid in psutil.pids():
+        with suppress(ProcessLookupError, PermissionError):
+            if pid and os.getsid(pid) == leader:
+                os.killpg(os.getpgid(pid), number)
 
 
 async def stop_runaway_commands(spool: Path, limit: int = MAX_OUTPUT_BYTES) -> None:

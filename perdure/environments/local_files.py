@@ -109,7 +109,7 @@ def _walk(folder: Path, rules: _IgnoreRules, query: Search) -> Iterator[Path]:
             yield from _walk(path, rules, query) if is_folder else [path]
 
 
-def stage(label: str, path: Path, data: bytes) -> str:
+def stage(label: str, path: Path, data: bytes, umask: int) -> str:
     """Write the new content beside its target. Renaming it into place can then succeed only once."""
     target = Path(os.path.realpath(path))  # Write through a link, don't replace it.
     existing = _require_regular(target) if target.exists() else None
@@ -124,7 +124,7 @@ def stage(label: str, path: Path, data: bytes) -> str:
             if existing:
                 with suppress(PermissionError):
                     os.fchown(file.fileno(), existing.st_uid, existing.st_gid)
-                os.fchmod(file.fileno(), stat.S_IMODE(existing.st_mode))
+            os.fchmod(file.fileno(), stat.S_IMODE(existing.st_mode) if existing else 0o666 & ~umask)
             file.write(data)
             file.flush()
             os.fsync(file.fileno())

@@ -1,5 +1,6 @@
 """Which of a shell's variables a session keeps for its commands."""
 
+import os
 from collections.abc import Mapping
 
 # An allowlist: these are stored with the session, and the model can print them.
@@ -18,3 +19,8 @@ def command_variables(environment: Mapping[str, str]) -> dict[str, str]:
         for name, value in environment.items()
         if name in _KEPT or name.startswith(("LC_", "XDG_"))
     }
+
+
+# It can be read only by setting it, so that is done once, at start.
+UMASK = os.umask(0o077)
+os.umask(UMASK)

@@ -4,6 +4,7 @@ import io
 import time
 from dataclasses import dataclass, field
 from fnmatch import fnmatch
+from functools import lru_cache
 from pathlib import PurePath
 from typing import IO
 
@@ -71,6 +72,16 @@ def _skip(text: io.TextIOWrapper, lines: int, characters: int) -> str:
     return pending[characters:]
 
 
+@lru_cache(64)
+def _expand_braces(glob: str) -> list[str]:
+    if (match := regex.search(r"\{([^{}]*,[^{}]*)\}", glob)) is None:
+        return [glob]
+    if glob.count(",") > 16:
+        raise ToolError("The glob has over 16 alternatives: use a simpler one.")
+    choices = (glob[: match.start()] + choice + glob[match.end() :] for choice in match[1].split(","))
+    return [expanded for choice in choices for expanded in _expand_braces(choice)]
+
+
 @dataclass
 class Search:
     """Collects matching lines, or matching file names, until it has enough or is out of time."""
@@ -91,10 +102,9 @@ class Search:
         return time.monotonic() >= self.deadline
 
     def wants(self, name: str) -> bool:
-        if self.glob is None:
-            return True
-        return PurePath(name).match(self.glob.removeprefix("**/")) or fnmatch(
-            name, self.glob.replace("**/", "*")
+        return self.glob is None or any(
+            PurePath(name).match(glob.removeprefix("**/") or "*") or fnmatch(name, glob.replace("**/", "*"))
+            for glob in _expand_braces(self.glob)
         )
 
     def scan(self, name: str, stream: IO[bytes]) -> None:

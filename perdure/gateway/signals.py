@@ -16,7 +16,7 @@ from temporalio.service import RPCError
 
 from perdure.schemas.control import Attribute, SessionInput
 from perdure.schemas.records import SessionRef
-from perdure.settings import LiveSettings
+from perdure.settings.live import LiveSettings
 from perdure.temporal.connection import TemporalConnection
 from perdure.workflows.session import SessionWorkflow
 
@@ -38,6 +38,7 @@ class Signals:
     def __init__(self, temporal: TemporalConnection, settings: LiveSettings) -> None:
         self._temporal = temporal
         self._settings = settings
+        self.are_failing = False
         self._in_flight: set[asyncio.Task[None]] = set()
 
     async def wake(self, session: SessionRef) -> None:
@@ -81,5 +82,7 @@ class Signals:
                 static_summary=f"A {session.channel} session of {session.owner}",
                 rpc_timeout=_RPC_TIMEOUT,
             )
+            self.are_failing = False
         except RPCError as error:
+            self.are_failing = True
             logger.warning("Could not reach the workflow %s: %s", workflow_id(session), error.message)

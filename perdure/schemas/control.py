@@ -1,10 +1,13 @@
 """Everything that enters Temporal's history: ids, tool names, counts and statuses. Never content.
 
-Open workflows hold these values and names across upgrades. Give each new field a default.
+Open workflows hold these values and names across upgrades. Give each new field a default, and never
+change one.
 """
 
 from enum import StrEnum
-from typing import Literal
+from typing import Any, Literal
+
+from pydantic import SerializerFunctionWrapHandler, model_serializer
 
 from perdure.schemas.base import Schema
 
@@ -13,6 +16,7 @@ class Activity(StrEnum):
     NEXT_TURN = "next_turn"
     END_TURN = "end_turn"
     CALL_MODEL = "call_model"
+    COMPACT = "compact"
     TOOL_PREFIX = "tool:"
 
 
@@ -26,11 +30,14 @@ UNAVAILABLE = "Unavailable"
 """The failure type of an activity that could not reach the store."""
 
 
+WaitReason = Literal["rate limit", "outage", "quota", "budget", "settings"]
+
+
 class StepKey(Schema):
     """Names one piece of work, and is also its result's place in the transcript.
 
     Step 0 is the turn's input. In later steps, call 0 is the model's reply and calls 1 to n are the
-    results of its tool calls. Turn 0 is history that the session began with.
+    results of its tool calls. Turn 0 is history that the session began with, a message a step.
     """
 
     session: str
@@ -41,6 +48,10 @@ class StepKey(Schema):
     @property
     def label(self) -> str:
         return f"{self.turn}.{self.step}.{self.call}"
+
+    @property
+    def position(self) -> tuple[int, int]:
+        return self.turn, self.step
 
     def at(self, step: int, call: int = 0) -> "StepKey":
         return StepKey(session=self.session, turn=self.turn, step=step, call=call)
@@ -61,10 +72,39 @@ class TurnEnding(Schema):
     reason: Literal["cancelled", "error"]
 
 
-class ModelRequest(Schema):
+class _Sparse(Schema):
+    """Leaves its defaults out of the history, where every byte is paid for at every step."""
+
+    @model_serializer(mode="wrap")
+    def _without_defaults(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        fields = type(self).model_fields
+        return {
+            name: value
+            for name, value in serialize(self).items()
+            if getattr(self, name) != fields[name].default
+        }
+
+
+class ModelRequest(_Sparse):
+    """One attempt at a step, and what the earlier attempts at it have led to."""
+
     key: StepKey
+    compact: bool = False
+    """Make room first."""
     failures: int = 0
-    """How often the provider has failed this step. Lost workers don't count."""
+    """Of any provider. Lost workers don't count."""
+    bad_replies: int = 0
+    adjustments: int = 0
+    summary_failures: int = 0
+    overflows: int = 0
+    must_shrink: bool = False
+    """The provider said that the request is too long, whatever our own count says."""
+    escalated: bool = False
+    """The cheap model was tried, and the turn needs the main one."""
+    max_output: int | None = None
+
+    def but(self, **changes: object) -> "ModelRequest":
+        return self.model_copy(update=changes)
 
 
 class PlannedCall(Schema):
@@ -74,12 +114,15 @@ class PlannedCall(Schema):
     """Runs as a local activity."""
 
 
-class ModelStep(Schema):
-    """What to do after a model call. With no calls and no wait, the store has the next move."""
+class ModelStep(_Sparse):
+    """What to do after an attempt. With neither calls nor `again`, the store has the next move."""
 
     calls: tuple[PlannedCall, ...] = ()
-    wait_seconds: float | None = None
-    provider_failed: bool = False
+    again: ModelRequest | None = None
+    wait_seconds: float = 0
+    waiting_for: WaitReason | None = None
+    model: str | None = None
+    """The model that the next attempt is likely to use, where that is known."""
 
 
 class ToolStep(Schema):

@@ -3,6 +3,7 @@
 from typing import Literal, Self
 
 from perdure.schemas.base import Schema, Text
+from perdure.schemas.control import WaitReason
 from perdure.schemas.messages import Usage
 from perdure.schemas.records import Ending, Turn
 
@@ -30,6 +31,8 @@ class ToolProgress(TurnEvent):
 class Notice(TurnEvent):
     type: Literal["notice"] = "notice"
     text: Text
+    waiting_for: WaitReason | None = None
+    """Set when the turn is parked."""
 
 
 class Finished(TurnEvent):
@@ -44,7 +47,7 @@ class Finished(TurnEvent):
     @classmethod
     def of(cls, turn: Turn) -> Self:
         assert turn.outcome is not None
-        return cls(message_id=turn.message_id, step=turn.step, usage=turn.usage, **turn.outcome.model_dump())
+        return cls(message_id=turn.message_id, step=turn.step, **turn.outcome.model_dump())
 
 
 Event = TextDelta | ToolProgress | Notice | Finished

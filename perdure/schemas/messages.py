@@ -1,6 +1,6 @@
-"""The stored form of a conversation."""
+"""The stored form of a conversation. It is the same whichever provider is, or will be, in use."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -10,19 +10,32 @@ from perdure.schemas.base import Schema, Text
 class UserMessage(Schema):
     role: Literal["user"] = "user"
     content: Text
+    images: tuple[str, ...] = ()
+    """URLs, usually `data:` ones."""
+    sent: str | None = None
+    """The time as the model is told it. It goes here so that the system prompt never varies."""
 
 
 class ToolCall(Schema):
     id: Text
-    """Only for the provider. Calls are told apart by their step key."""
+    """Only for the provider that issued it. Calls are told apart by their step key."""
     name: Text
     arguments: Text
     """As the model wrote them, so not always JSON."""
+    extra: dict[str, Any] | None = None
+    """Gemini's thought signature."""
 
 
 class Usage(Schema):
     prompt_tokens: int = 0
+    """Including those read from or written to a cache."""
     completion_tokens: int = 0
+    cached_tokens: int = 0
+    cache_write_tokens: int = 0
+    cost: float | None = None
+    """US dollars. None if the model's price is not known."""
+    estimated: bool = False
+    """The provider gave no counts."""
 
 
 class AssistantMessage(Schema):
@@ -32,7 +45,15 @@ class AssistantMessage(Schema):
     cut_off: bool = False
     """The model reached its output limit."""
     model: str | None = None
+    """As `name@provider`."""
     usage: Usage = Usage()
+    request_bytes: int = 0
+    """With `usage`, tells how many tokens this conversation takes per byte."""
+    reasoning: Text = ""
+    reasoning_field: str | None = None
+    """The Chat Completions field in which the reasoning came, and so goes back."""
+    sealed: tuple[dict[str, Any], ...] = ()
+    """Signed or encrypted parts in the provider's own form, replayed to the same model only."""
 
 
 class ToolResult(Schema):

@@ -4,6 +4,7 @@ from datetime import datetime
 from typing import Literal
 
 from perdure.schemas.base import Schema, Text
+from perdure.schemas.control import WaitReason
 from perdure.schemas.messages import Message, Usage, UserMessage
 
 Ending = Literal["answered", "failed", "stopped", "paused"]
@@ -14,6 +15,7 @@ class Workspace(Schema):
     host: str
     variables: dict[str, str]
     """PATH and the like, from the shell that began the session."""
+    umask: int = 0o022
 
 
 class SessionRef(Schema):
@@ -39,6 +41,10 @@ class Submission(Schema):
     session: NewSession
     """The session to join, and how to begin it if it does not exist."""
     message: UserMessage
+    model: str | None = None
+    """Switches the session to this model."""
+    origin: str | None = None
+    """A digest of the variables with which the sender's shell chose its model."""
     idempotency_key: str | None
     fingerprint: str
     """Tells a repeated request from a different one under the same key."""
@@ -53,6 +59,23 @@ class Outcome(Schema):
     status: Ending
     text: Text
     """The answer, or a sentence on why there is none."""
+    usage: Usage = Usage()
+
+
+class Waiting(Schema):
+    """Why an open turn is parked."""
+
+    reason: WaitReason
+    text: Text
+    since: float
+
+    @property
+    def settings_could_help(self) -> bool:
+        return self.reason != "rate limit"  # That wait is the provider's to set.
+
+    @property
+    def needs_a_person(self) -> bool:
+        return self.reason in ("budget", "settings")
 
 
 class Turn(Schema):
@@ -64,7 +87,8 @@ class Turn(Schema):
     stop_requested: bool
     run_id: str
     """The workflow run that last took the turn up."""
-    usage: Usage
+    origin: str | None
+    waiting: Waiting | None
     outcome: Outcome | None
     """None while the turn is open."""
 
@@ -84,7 +108,10 @@ class Intent(Schema):
 
 class SessionSummary(Schema):
     session: str
-    state: Literal["working", "idle"]
+    state: Literal["working", "waiting", "idle"]
+    waiting_for: str | None
+    model: str | None
+    """None: the main model of the settings."""
     channel: str
     workspace: str
     turns: int
@@ -98,4 +125,16 @@ class Unfinished(Schema):
     session: SessionRef
     open_turn: int | None
     stop_requested: bool
+    waiting: Waiting | None
     last_progress: float
+
+
+class UsageTotal(Schema):
+    group: str
+    calls: int
+    prompt_tokens: int
+    cached_tokens: int
+    completion_tokens: int
+    cost: float
+    unpriced_calls: int
+    estimated_calls: int

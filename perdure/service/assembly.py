@@ -22,7 +22,7 @@ from perdure.gateway.reconciler import Reconciler
 from perdure.gateway.signals import Signals
 from perdure.home import Home, ServiceRecord, setting_variables
 from perdure.service import process
-from perdure.settings import LiveSettings
+from perdure.settings.live import LiveSettings
 from perdure.store.database import Store
 from perdure.temporal.connection import TemporalConnection
 from perdure.temporal.embedded import EmbeddedServer
@@ -66,7 +66,7 @@ async def run_service(
 ) -> None:
     async with _core(home, settings, embedded) as (store, bus, temporal, worker):
         signals = Signals(temporal, settings)
-        reconciler = Reconciler(store, signals)
+        reconciler = Reconciler(store, signals, settings)
         http = HttpServer(Inbox(home, settings, store, bus, signals), temporal, secrets.token_urlsafe(32))
         url = _local_url(listener)
 

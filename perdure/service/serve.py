@@ -9,7 +9,8 @@ from perdure import ports
 from perdure.errors import SettingsError
 from perdure.home import Home, setting_variables
 from perdure.service import process
-from perdure.settings import LiveSettings, Settings
+from perdure.settings.live import LiveSettings
+from perdure.settings.options import Settings
 from perdure.temporal.embedded import EmbeddedServer
 
 USUAL_PORT = 8733

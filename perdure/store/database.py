@@ -94,12 +94,10 @@ def _parse_url(database_url: str | None, default_file: Path) -> URL:
     try:
         url = make_url(database_url)
     except (exc.ArgumentError, ValueError):
-        url = URL.create("invalid")
-    if url.get_backend_name() in ("postgres", "postgresql"):
-        return url.set(drivername="postgresql+psycopg")
-    if url.get_backend_name() == "sqlite" and url.database and url.database != ":memory:":
-        return URL.create("sqlite", database=str(default_file.parent / Path(url.database).expanduser()))
-    raise SettingsError("`database_url` must look like postgresql://USER@HOST/NAME or sqlite:///FILE.")
+        raise SettingsError("`database_url` is not a valid URL.") from None
+    if url.get_backend_name() == "sqlite":
+        return URL.create("sqlite", database=str(default_file.parent / Path(str(url.database)).expanduser()))
+    return url.set(drivername="postgresql+psycopg")
 
 
 def _sqlite_engine(url: URL) -> Engine:

@@ -30,11 +30,14 @@ def accept(db: Connection, submission: Submission) -> Receipt:
     session = session_rows.find(db, sender, submission.session.name)
     if session is None or not session_rows.lock(db, session.id):
         session = session_rows.create(db, sender, submission.session)
+    if submission.model:
+        session_rows.set_model(db, session.id, submission.model)
     row = {
         "id": submission.id,
         "session_id": session.id,
         "sender": sender,
         "message": submission.message,
+        "origin": submission.origin,
         "idempotency_key": key,
         "fingerprint": submission.fingerprint,
         "stop_requested": False,
@@ -89,10 +92,14 @@ def stop_all(db: Connection, session_id: str) -> Turn | None:
 
 def unfinished(db: Connection) -> list[Unfinished]:
     open_turns = select(
-        turns.c.session_id, turns.c.number, turns.c.stop_requested, turns.c.updated_at.label("progress")
+        turns.c.session_id,
+        turns.c.number,
+        turns.c.stop_requested,
+        turns.c.waiting,
+        turns.c.updated_at.label("progress"),
     ).where(turns.c.status == "open")
     waiting = (
-        select(inbox.c.session_id, null(), false(), func.min(inbox.c.received_at))
+        select(inbox.c.session_id, null(), false(), null(), func.min(inbox.c.received_at))
         .where(inbox.c.turn.is_(None))
         .where(inbox.c.session_id.not_in(open_turns.with_only_columns(turns.c.session_id)))
         .group_by(inbox.c.session_id)
@@ -104,6 +111,7 @@ def unfinished(db: Connection) -> list[Unfinished]:
             session=session_rows.ref(row),
             open_turn=row.number,
             stop_requested=row.stop_requested,
+            waiting=row.waiting,
             last_progress=row.progress,
         )
         for row in db.execute(query)

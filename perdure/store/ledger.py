@@ -54,7 +54,7 @@ def claim(db: Connection, key: StepKey, mine: Intent) -> Intent | None:
 def record_result(db: Connection, key: StepKey, result: ToolResult, blob: tuple[str, bytes] | None) -> None:
     """Fails with a conflict if another attempt's result is there."""
     if turns.hold(db, key, even_if_stopping=True):
-        transcript.append(db, key, [result])
+        transcript.append(db, key, result)
         if blob:
             db.execute(insert(blobs).values(session_id=key.session, name=blob[0], gzipped=blob[1]))
 

@@ -2,12 +2,12 @@
 
 import secrets
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 from sqlalchemy import ColumnElement, Connection, Row, bindparam, delete, exists, insert, select, update
 
 from perdure.errors import NotFoundError
-from perdure.schemas.control import StepKey
+from perdure.schemas.context import Context
 from perdure.schemas.records import NewSession, SessionRef, SessionSummary, Workspace
 from perdure.store import transcript
 from perdure.store.tables import inbox, sessions, turns
@@ -22,7 +22,9 @@ _BY_NAME = select(*REF_COLUMNS).where(
     sessions.c.owner == bindparam("owner"), sessions.c.name == bindparam("name")
 )
 _LOCK = update(sessions).where(sessions.c.id == bindparam("session")).values(updated_at=bindparam("now"))
-_PROMPT = select(sessions.c.prompt).where(sessions.c.id == bindparam("session"))
+_STANDING = select(sessions.c.owner, sessions.c.model, sessions.c.context_version).where(
+    sessions.c.id == bindparam("session")
+)
 _WORKSPACE = select(sessions.c.workspace).where(sessions.c.id == bindparam("session"))
 
 
@@ -45,8 +47,9 @@ def create(db: Connection, owner: str, new: NewSession) -> SessionRef:
     session = SessionRef(id=secrets.token_hex(8), name=new.name, owner=owner, channel=new.channel)
     now = time.time()
     fields = {"profile": "default", "workspace": new.workspace, "prompt": new.prompt, "turns": 0}
+    fields |= {"context": Context(), "context_version": 0}
     db.execute(_INSERT, {**session.model_dump(), **fields, "started_at": now, "updated_at": now})
-    transcript.append(db, StepKey(session=session.id, turn=0, step=0), new.history)
+    transcript.begin_with(db, session.id, new.history)
     return session
 
 
@@ -55,8 +58,28 @@ def lock(db: Connection, session_id: str) -> bool:
     return db.execute(_LOCK, {"session": session_id, "now": time.time()}).rowcount == 1
 
 
-def prompt(db: Connection, session_id: str) -> str:
-    return db.scalar(_PROMPT, {"session": session_id}) or ""
+class Standing(NamedTuple):
+    """What each model call needs to know of its session."""
+
+    owner: str
+    model: str | None
+    context_version: int
+
+
+def standing(db: Connection, session_id: str) -> Standing | None:
+    row = db.execute(_STANDING, {"session": session_id}).first()
+    return Standing(*row) if row else None
+
+
+def model_of(db: Connection, owner: str, name: str) -> str | None:
+    found: str | None = db.scalar(
+        select(sessions.c.model).where(sessions.c.owner == owner, sessions.c.name == name)
+    )
+    return found
+
+
+def set_model(db: Connection, session_id: str, model: str | None) -> None:
+    db.execute(update(sessions).where(sessions.c.id == session_id).values(model=model))
 
 
 def workspace(db: Connection, session_id: str) -> Workspace | None:
@@ -67,17 +90,18 @@ def workspace(db: Connection, session_id: str) -> Workspace | None:
 def summaries(db: Connection, owner: str, limit: int | None, name: str | None = None) -> list[SessionSummary]:
     """The most recently used first."""
     c = sessions.c
-    working = exists().where(turns.c.session_id == c.id, turns.c.status == "open") | exists().where(
-        inbox.c.session_id == c.id, inbox.c.turn.is_(None)
-    )
+    queued = exists().where(inbox.c.session_id == c.id, inbox.c.turn.is_(None))
     wanted: list[ColumnElement[bool]] = [c.owner == owner, *([] if name is None else [c.name == name])]
     query = select(
-        c.name, c.channel, c.workspace, c.turns, c.started_at, c.updated_at, working.label("working")
-    )
+        *(c.name, c.channel, c.model, c.workspace, c.turns, c.started_at, c.updated_at, turns.c.waiting),
+        (turns.c.number.is_not(None) | queued).label("working"),
+    ).outerjoin(turns, (turns.c.session_id == c.id) & (turns.c.status == "open"))
     return [
         SessionSummary(
             session=row.name,
-            state="working" if row.working else "idle",
+            state="waiting" if row.waiting else "working" if row.working else "idle",
+            waiting_for=row.waiting and row.waiting.text,
+            model=row.model,
             channel=row.channel,
             workspace=row.workspace.path,
             turns=row.turns,

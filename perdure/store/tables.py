@@ -20,8 +20,9 @@ from sqlalchemy import (
     UniqueConstraint,
 )
 
+from perdure.schemas.context import Context
 from perdure.schemas.messages import Message, UserMessage
-from perdure.schemas.records import Intent, Outcome, Workspace
+from perdure.schemas.records import Intent, Outcome, Waiting, Workspace
 
 T = TypeVar("T")
 
@@ -53,6 +54,8 @@ def _step_key() -> list[Column[Any]]:
     return [_session_id(), *(Column(name, Integer, primary_key=True) for name in ("turn", "step", "call"))]
 
 
+_SERIAL = BigInteger().with_variant(Integer, "sqlite")
+
 metadata = MetaData()
 
 installation = Table("installation", metadata, Column("id", Text, primary_key=True))
@@ -70,6 +73,9 @@ sessions = Table(
     Column("channel", Text, nullable=False),
     Column("workspace", Json(Workspace), nullable=False),
     Column("prompt", Json(str), nullable=False),
+    Column("model", Text),
+    Column("context", Json(Context), nullable=False),
+    Column("context_version", Integer, nullable=False),
     Column("turns", Integer, nullable=False),
     Column("started_at", Double, nullable=False),
     Column("updated_at", Double, nullable=False),
@@ -80,11 +86,12 @@ sessions = Table(
 inbox = Table(
     "inbox",
     metadata,
-    Column("position", BigInteger().with_variant(Integer, "sqlite"), primary_key=True),
+    Column("position", _SERIAL, primary_key=True),
     Column("id", Text, nullable=False),
     _session_id(primary_key=False),
     Column("sender", Text, ForeignKey("users.name"), nullable=False),
     Column("idempotency_key", Text),
+    Column("origin", Text),
     Column("fingerprint", Text, nullable=False),
     Column("stop_requested", Boolean, nullable=False),
     Column("received_at", Double, nullable=False),
@@ -107,8 +114,8 @@ turns = Table(
     Column("step", Integer, nullable=False),
     Column("stop_requested", Boolean, nullable=False),
     Column("run_id", Text, nullable=False),
-    Column("prompt_tokens", BigInteger, nullable=False),
-    Column("completion_tokens", BigInteger, nullable=False),
+    Column("origin", Text),
+    Column("waiting", Json(Waiting)),
     Column("outcome", Json(Outcome)),
     Column("started_at", Double, nullable=False),
     Column("updated_at", Double, nullable=False),
@@ -131,4 +138,23 @@ blobs = Table(
     _session_id(),
     Column("name", Text, primary_key=True),
     Column("gzipped", LargeBinary, nullable=False),
+)
+
+# One row per paid model call. What was spent stays on the books when its session is deleted.
+usage = Table(
+    "usage",
+    metadata,
+    Column("id", _SERIAL, primary_key=True),
+    Column("session_id", Text, ForeignKey("sessions.id", ondelete="SET NULL")),
+    Column("user_name", Text, ForeignKey("users.name"), nullable=False),
+    *(Column(name, Text, nullable=False) for name in ("day", "purpose", "model", "endpoint")),
+    *(Column(name, Integer, nullable=False) for name in ("turn", "step")),
+    *(
+        Column(f"{kind}_tokens", BigInteger, nullable=False)
+        for kind in ("prompt", "completion", "cached", "cache_write")
+    ),
+    Column("cost", Double),
+    Column("estimated", Boolean, nullable=False),
+    Index("usage_by_turn", "session_id", "turn"),
+    Index("usage_by_day", "day", "user_name", "cost", "prompt_tokens", "completion_tokens"),
 )

@@ -10,10 +10,10 @@ from typing import Any
 from sqlalchemy import Connection, Row, bindparam, insert, select, update
 
 from perdure.schemas.control import StepKey
-from perdure.schemas.messages import AssistantMessage, ToolResult, Usage
-from perdure.schemas.records import Outcome, Turn
+from perdure.schemas.messages import AssistantMessage, ToolResult
+from perdure.schemas.records import Outcome, Turn, Waiting
 from perdure.store import sessions as session_rows
-from perdure.store import transcript
+from perdure.store import transcript, usage
 from perdure.store.tables import inbox, sessions, turns
 
 _c = turns.c
@@ -22,14 +22,11 @@ _FIND = select(turns).where(_c.session_id == bindparam("session"), _c.number == 
 _FIND_OPEN = select(turns).where(*_OPEN)
 _UPDATE_OPEN = update(turns).where(*_OPEN, _c.number == bindparam("turn"))
 _HOLD = _UPDATE_OPEN.where(~_c.stop_requested)
-_ADVANCE = _HOLD.where(_c.step == bindparam("previous")).values(
-    prompt_tokens=_c.prompt_tokens + bindparam("prompt"),
-    completion_tokens=_c.completion_tokens + bindparam("completion"),
-)
+_ADVANCE = _HOLD.where(_c.step == bindparam("previous"))
 _CLOSE = _UPDATE_OPEN.returning(turns)
 _INSERT = insert(turns)
 _NEXT_MESSAGE = (
-    select(inbox.c.id, inbox.c.message, inbox.c.stop_requested)
+    select(inbox.c.id, inbox.c.message, inbox.c.origin, inbox.c.stop_requested)
     .where(inbox.c.session_id == bindparam("session"), inbox.c.turn.is_(None))
     .order_by(inbox.c.position)
     .limit(1)
@@ -44,8 +41,7 @@ _COUNT_TURN = (
 
 
 def _turn(row: Row[*tuple[Any, ...]]) -> Turn:
-    usage = Usage(prompt_tokens=row.prompt_tokens, completion_tokens=row.completion_tokens)
-    return Turn(session=row.session_id, usage=usage, **row._asdict())
+    return Turn(session=row.session_id, **row._asdict())
 
 
 def _stamp(session_id: str, number: int) -> dict[str, Any]:
@@ -78,16 +74,17 @@ def open_or_next(db: Connection, session_id: str, run_id: str) -> Turn | None:
         step=0,
         stop_requested=waiting.stop_requested,
         run_id=run_id,
-        usage=Usage(),
+        origin=waiting.origin,
+        waiting=None,
         outcome=None,
     )
     now = time.time()
-    row = turn.model_dump(exclude={"session", "usage"}) | turn.usage.model_dump()
+    row = turn.model_dump(exclude={"session"})
     db.execute(
         _INSERT, row | {"session_id": session_id, "status": "open", "started_at": now, "updated_at": now}
     )
     db.execute(_TAKE_MESSAGE, {"message_id": waiting.id, "turn": turn.number, "message": None})
-    transcript.append(db, StepKey(session=session_id, turn=turn.number, step=0), [waiting.message])
+    transcript.append(db, StepKey(session=session_id, turn=turn.number, step=0), waiting.message)
     return turn
 
 
@@ -99,6 +96,10 @@ def request_stop(db: Connection, turn: Turn) -> None:
     db.execute(_UPDATE_OPEN, _stamp(turn.session, turn.number) | {"stop_requested": True})
 
 
+def set_waiting(db: Connection, turn: Turn, waiting: Waiting | None) -> None:
+    db.execute(_UPDATE_OPEN, _stamp(turn.session, turn.number) | {"waiting": waiting})
+
+
 def hold(db: Connection, key: StepKey, *, even_if_stopping: bool = False) -> bool:
     """Lock the turn for this transaction. False if it takes no more work."""
     statement = _UPDATE_OPEN if even_if_stopping else _HOLD
@@ -107,11 +108,10 @@ def hold(db: Connection, key: StepKey, *, even_if_stopping: bool = False) -> boo
 
 def record_reply(db: Connection, key: StepKey, reply: AssistantMessage) -> bool:
     """Store the model's reply for a step. False if another attempt was first, or the turn is over."""
-    usage = {"prompt": reply.usage.prompt_tokens, "completion": reply.usage.completion_tokens}
-    move = {"previous": key.step - 1, "step": key.step}
-    if db.execute(_ADVANCE, _stamp(key.session, key.turn) | move | usage).rowcount == 0:
+    move = {"previous": key.step - 1, "step": key.step, "waiting": None}
+    if db.execute(_ADVANCE, _stamp(key.session, key.turn) | move).rowcount == 0:
         return False
-    transcript.append(db, key, [reply])
+    transcript.append(db, key, reply)
     return True
 
 
@@ -134,13 +134,14 @@ def abandon(db: Connection, key: StepKey, outcome: Outcome, *, if_at_step: int |
         if number not in answered:
             text = f"The turn ended ({outcome.status}) before this call did. It may have had some effect."
             result = ToolResult(call_id=call.id, name=call.name, content=text, failed=True)
-            transcript.append(db, key.at(turn.step, number), [result])
+            transcript.append(db, key.at(turn.step, number), result)
     # Without this, the model takes up the abandoned request along with the next one.
     note = AssistantMessage(content=f"[This turn ended unfinished: {outcome.status}.]")
-    transcript.append(db, key.at(turn.step + 1), [note])
+    transcript.append(db, key.at(turn.step + 1), note)
     return _close(db, key, outcome)
 
 
 def _close(db: Connection, key: StepKey, outcome: Outcome) -> Turn:
-    ending = {"status": outcome.status, "outcome": outcome}
+    outcome = outcome.model_copy(update={"usage": usage.of_turn(db, key)})
+    ending = {"status": outcome.status, "outcome": outcome, "waiting": None}
     return _turn(db.execute(_CLOSE, _stamp(key.session, key.turn) | ending).one())

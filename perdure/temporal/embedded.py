@@ -157,6 +157,7 @@ class EmbeddedServer:
         return False
 
     async def _launch(self) -> bool:
+        self._home.create()
         with self._log.open("wb") as log:
             self._process = psutil.Popen(
                 [self._program, *self._arguments()],
@@ -189,7 +190,8 @@ class EmbeddedServer:
     def _failure(self) -> PerdureError:
         errors = [line for line in self._log.read_text(errors="replace").splitlines() if "rror" in line]
         cause = errors[-1][:300] if errors else "it gave no reason"
-        return PerdureError(f"The Temporal server did not start ({cause}); its log is {self._log}.")
+        remedy = f"if its database is at fault, deleting {self._home.temporal} loses no work"
+        return PerdureError(f"The Temporal server did not start ({cause}): see {self._log}; {remedy}.")
 
 
 def _is_alive(process: psutil.Process | None) -> bool:

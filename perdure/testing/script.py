@@ -1,12 +1,15 @@
 """What a script sees and what it says."""
 
 import json
+import re
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 from perdure.testing.views import VIEWS, Api, text_of
+
+_SENT = re.compile(r"\n\n\[Sent [^\]]*\]\Z")
 
 
 @dataclass(frozen=True)
@@ -36,8 +39,13 @@ class Request:
 
     @property
     def prompt(self) -> str:
-        """The text of the latest message from the user."""
-        return text_of(self.messages[self._turn_start()]["content"])
+        """The text of the latest message from the user, without the time that Perdure adds."""
+        return _SENT.sub("", text_of(self.messages[self._turn_start()]["content"]))
+
+    @property
+    def texts(self) -> list[str]:
+        """The text of every message after the system prompt, likewise."""
+        return [_SENT.sub("", text_of(m["content"])) for m in self.messages if m["role"] != "system"]
 
     @property
     def step(self) -> int:

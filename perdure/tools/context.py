@@ -2,18 +2,18 @@
 
 import gzip
 import io
+import re
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import IO, cast
 
+from perdure.context import view
 from perdure.environments.base import Environment
 from perdure.errors import ToolError
 from perdure.schemas.control import StepKey
 from perdure.schemas.records import Intent
-from perdure.store import ledger
+from perdure.store import contexts, ledger, transcript
 from perdure.store.database import Store
-
-SAVED_OUTPUT_PREFIX = "output:"
 
 
 @dataclass
@@ -51,8 +51,19 @@ class ToolContext:
         return winner
 
     async def saved_output(self, name: str) -> IO[bytes]:
-        """The whole of an earlier result that was cut."""
-        gzipped = await self.store.read(ledger.blob, self.key.session, name) if name.isprintable() else None
-        if gzipped is None:
-            raise ToolError(f"This session has no saved output named {name!r}.")
-        return cast(IO[bytes], gzip.open(io.BytesIO(gzipped)))
+        """The whole of an earlier result that was cut or compacted away, or of the conversation."""
+        session = self.key.session
+        if name == view.HISTORY_PATH:
+            steps = await self.store.read(transcript.steps, session, end=self.key.position)
+            dropped = (await self.store.read(contexts.load, session))[1].dropped_turns
+            return io.BytesIO(
+                view.as_text(step for step in steps if step.position[0] not in dropped).encode()
+            )
+        if label := re.fullmatch(view.SAVED_OUTPUT_PREFIX + r"(\d{1,9})\.(\d{1,9})\.(\d{1,9})", name):
+            if gzipped := await self.store.read(ledger.blob, session, name):
+                return cast(IO[bytes], gzip.open(io.BytesIO(gzipped)))
+            turn, step, call = map(int, label.groups())
+            key = StepKey(session=session, turn=turn, step=step, call=call)
+            for result in (await self.store.read(transcript.reply_and_result, key))[1:]:
+                return io.BytesIO(result.content.encode())
+        raise ToolError(f"This session has no saved output named {name!r}.")

@@ -4,16 +4,18 @@ import asyncio
 import codecs
 import re
 import time
+from collections import Counter
 from collections.abc import Awaitable, Callable
 from typing import Annotated, Literal
 
 import regex
 from pydantic import Field
 
+from perdure.context.view import SAVED_OUTPUT_PREFIX
 from perdure.environments import text
 from perdure.errors import ToolError
 from perdure.schemas.records import Intent
-from perdure.tools.context import SAVED_OUTPUT_PREFIX, ToolContext
+from perdure.tools.context import ToolContext
 from perdure.tools.registry import Effect, tool
 
 MAX_PATCHED_BYTES = 64 << 20
@@ -96,6 +98,7 @@ async def write_file(context: ToolContext, path: Path, content: str) -> str:
             raise ToolError(
                 f"That would erase {path}, so nothing was written; if you mean to, use the terminal."
             )
+        _refuse_escapes_for_bytes(existing, content, path)
         data = in_the_style_of(existing, content)
         return data, f"Wrote {len(data):,} bytes to {path}."
 
@@ -120,6 +123,7 @@ async def patch(
             raise ToolError(f"{path} is a binary or UTF-16 file: edit or convert it with the terminal.")
         after, count = await asyncio.to_thread(replace, before, old_string, new_string)
         if count == 0:
+            _refuse_escapes_for_bytes(before, old_string, path)
             raise ToolError(f"old_string is not in {path}: read the file and copy the text exactly.")
         if count > 1 and not replace_all:
             raise ToolError(
@@ -133,6 +137,9 @@ async def patch(
 async def _write_once(
     context: ToolContext, path: str, compose: Callable[[], Awaitable[tuple[bytes, str]]]
 ) -> str:
+    if path.endswith("/"):
+        raise ToolError(f"{path} names a folder, not a file.")
+
     async def prepare() -> Intent:
         data, report = await compose()
         handle = await context.environment.prepare_write(context.key.label, path, data)
@@ -143,12 +150,22 @@ async def _write_once(
     return intent.report
 
 
+def _refuse_escapes_for_bytes(existing: bytes, given: str, path: str) -> None:
+    """The model was shown \\xNN for bytes that are not UTF-8. Writing that back would corrupt them."""
+    for escape in set(re.findall(r"\\x[89a-f][0-9a-f]", given)):
+        if escape.encode() not in existing and escape in text.decode(existing):
+            raise ToolError(
+                f"{path} is not UTF-8, and {escape} stands for a byte: patch around it, or use iconv."
+            )
+
+
 def in_the_style_of(existing: bytes, content: str) -> bytes:
     """The model is never shown a file's CRLF or BOM, so it cannot be the one to keep them."""
     if text.is_binary(existing):
         return content.encode()
-    if "\r" not in content and existing.count(b"\r\n") * 2 > existing.count(b"\n"):
-        content = content.replace("\n", "\r\n")
+    line_ends = Counter(_LINE_END.findall(existing.decode("latin-1")))
+    if "\r" not in content and line_ends:
+        content = content.replace("\n", line_ends.most_common(1)[0][0])
     if existing.startswith(codecs.BOM_UTF8):
         return content.removeprefix("\ufeff").encode("utf-8-sig")
     return content.encode()

@@ -10,17 +10,19 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from perdure.bus import Bus
+from perdure.context.view import SAVED_OUTPUT_PREFIX
 from perdure.environments.base import Environment
 from perdure.errors import SettingsError, ToolError, UnavailableError
+from perdure.models.targets import ASSUMED_WINDOW, resolve
 from perdure.schemas.base import well_formed
 from perdure.schemas.control import StepKey, ToolStep
 from perdure.schemas.events import ToolProgress
 from perdure.schemas.messages import ToolCall, ToolResult
 from perdure.schemas.records import Intent, Workspace
-from perdure.settings import LiveSettings
+from perdure.settings.live import LiveSettings
 from perdure.store import ledger
 from perdure.store.database import ConflictError, Store
-from perdure.tools.context import SAVED_OUTPUT_PREFIX, ToolContext
+from perdure.tools.context import ToolContext
 from perdure.tools.registry import Effect, Registry, Tool
 
 logger = logging.getLogger(__name__)
@@ -48,8 +50,8 @@ class ToolRunner:
         environment = self.environment_for(key.session, state.workspace)
         context = ToolContext(key, environment, self._output_limit(state), self.store, state.intent)
         result = state.result or await self._produce_result(context, state)
-        if context.intent and context.intent.kind != "process":
-            await environment.discard(context.intent)
+        if context.intent:
+            await environment.release(context.intent)
         return ToolStep(status="failed" if result.failed else "done", characters=len(result.content))
 
     async def _produce_result(self, context: ToolContext, state: ledger.CallState) -> ToolResult:
@@ -61,7 +63,7 @@ class ToolRunner:
             event = ToolProgress(
                 message_id=message_id, step=key.step, name=call.name, state=progress, detail=detail
             )
-            self.bus.publish(key.session, event)
+            self.bus.publish(event)
 
         try:
             if state.reply.cut_off and key.call == len(state.reply.calls):
@@ -91,12 +93,12 @@ class ToolRunner:
         return result
 
     def _output_limit(self, state: ledger.CallState) -> int:
+        """A result takes at most about a third of the window, even at one token a character."""
         try:
-            window = self.settings.for_message(state.turn.message_id).context_window
+            window = resolve(self.settings.for_turn(state.turn), state.reply.model or "").window
         except SettingsError:
-            window = self.settings.last_valid.context_window
-        # As many characters as the window has tokens fill about a quarter of it.
-        return min(_OUTPUT_LIMIT, window or _OUTPUT_LIMIT)
+            window = self.settings.last_valid.context_window or ASSUMED_WINDOW
+        return min(_OUTPUT_LIMIT, window // 3)
 
 
 async def _invoke(tool: Tool, context: ToolContext, arguments: dict[str, Any]) -> str:

@@ -6,13 +6,13 @@ from datetime import timedelta
 from typing import Literal
 
 from temporalio import workflow
-from temporalio.common import RetryPolicy, SearchAttributeKey
+from temporalio.common import RetryPolicy
 from temporalio.exceptions import ActivityError, ApplicationError
 
-from perdure.schemas.control import UNAVAILABLE, Activity, Attribute, OpenTurn, SessionInput, TurnEnding
+from perdure.schemas.control import UNAVAILABLE, Activity, OpenTurn, SessionInput, TurnEnding
+from perdure.workflows.state import set_state
 from perdure.workflows.turn import run_turn
 
-_STATE = SearchAttributeKey.for_keyword(Attribute.STATE.value)
 _BOOKKEEPING_TIMEOUT = timedelta(seconds=60)
 _BOOKKEEPING_RETRIES = RetryPolicy(maximum_attempts=3)
 
@@ -69,7 +69,7 @@ class SessionWorkflow:
         return turn
 
     async def _work_on(self, turn: OpenTurn) -> None:
-        _set_state("working")
+        set_state("working")
         steps = asyncio.create_task(run_turn(turn))
         try:
             await workflow.wait_condition(
@@ -79,7 +79,7 @@ class SessionWorkflow:
                 steps.result()
         except asyncio.CancelledError:  # Cancel, in Temporal's UI.
             await _end_turn(turn, "cancelled")
-            _set_state("idle")
+            set_state("idle")
             raise
         except (ActivityError, ApplicationError) as error:
             if _is_outage(error):
@@ -90,7 +90,7 @@ class SessionWorkflow:
 
     async def _wait_for_message(self) -> bool:
         if not self._inbox_changed:
-            _set_state("idle")
+            set_state("idle")
             workflow.set_current_details("Waiting for a message")
             with suppress(TimeoutError):
                 await workflow.wait_condition(
@@ -100,7 +100,7 @@ class SessionWorkflow:
 
     async def _wait_out_outage(self) -> None:
         """An outage is nobody's failure and uses up no retries, however long it lasts."""
-        _set_state("waiting")
+        set_state("waiting")
         workflow.set_current_details("Waiting for the database")
         await workflow.sleep(2 ** min(self._outages_in_a_row, 3), summary="wait for the database")
         self._outages_in_a_row += 1
@@ -124,9 +124,3 @@ async def _cancel(steps: asyncio.Task[None]) -> None:
 def _is_outage(error: ActivityError | ApplicationError) -> bool:
     cause = error.cause if isinstance(error, ActivityError) else error  # A local activity's is not wrapped.
     return isinstance(cause, ApplicationError) and cause.type == UNAVAILABLE
-
-
-def _set_state(state: Literal["working", "waiting", "idle"]) -> None:
-    # Absent where the server would not register our search attributes.
-    if workflow.info().typed_search_attributes.get(_STATE) not in (None, state):
-        workflow.upsert_search_attributes([_STATE.value_set(state)])

@@ -16,6 +16,7 @@ from perdure.schemas.control import (
     StepKey,
     ToolStep,
 )
+from perdure.workflows.state import set_state
 
 # Activities deal with a provider's or a tool's failure themselves, so this only counts lost workers.
 # The bound is for a step that kills every worker that touches it.
@@ -32,29 +33,40 @@ _MAX_SIDE_BY_SIDE = 16
 
 async def run_turn(turn: OpenTurn) -> None:
     """Return when the turn is over or the history is long. Either way the store knows what is next."""
-    key, failures = turn.resume_at, 0
+    request, model = ModelRequest(key=turn.resume_at), turn.model
     while True:
-        step = await _call_model(ModelRequest(key=key, failures=failures), turn.model)
-        if step.wait_seconds is not None:
-            failures += step.provider_failed
-            _show(key, "waiting to try the model again")
-            await workflow.sleep(step.wait_seconds, summary=f"step {key.step}: wait to try again")
+        step = await _attempt(request, model)
+        key, model = request.key, step.model or model
+        if step.again:  # After making room, on another model, or after a wait.
+            await _wait(key, step)
+            request = step.again
         elif step.calls:
+            set_state("working")
             await _run_tools(key, step.calls)
-            key, failures = key.at(key.step + 1), 0
+            request = ModelRequest(key=key.at(key.step + 1))
         else:
             return
-        if workflow.info().is_continue_as_new_suggested():
+        # Not amid a step's bounded retries, whose counts a new run would forget.
+        if workflow.info().is_continue_as_new_suggested() and (step.calls or step.waiting_for):
             return
 
 
-async def _call_model(request: ModelRequest, model: str) -> ModelStep:
-    _show(request.key, f"calling `{model}`")
+async def _wait(key: StepKey, step: ModelStep) -> None:
+    if step.waiting_for:
+        set_state("waiting")
+    if step.wait_seconds > 0:
+        reason = step.waiting_for or "retry"
+        _show(key, f"waiting ({reason})")
+        await workflow.sleep(step.wait_seconds, summary=f"step {key.step}: {reason}")
+
+
+async def _attempt(request: ModelRequest, model: str) -> ModelStep:
+    _show(request.key, "making room" if request.compact else f"calling `{model}`")
     step: ModelStep = await workflow.execute_activity(
-        Activity.CALL_MODEL.value,
+        (Activity.COMPACT if request.compact else Activity.CALL_MODEL).value,
         request,
         result_type=ModelStep,
-        summary=f"step {request.key.step}: {model}",
+        summary=f"step {request.key.step}: {'make room' if request.compact else model[:100]}",
         start_to_close_timeout=_MODEL_TIMEOUT,
         heartbeat_timeout=_HEARTBEAT_TIMEOUT,
         retry_policy=_AFTER_LOST_WORKER,

@@ -5,14 +5,22 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from aiohttp import web
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from perdure import __version__
 from perdure.errors import NotFoundError, UsageError
-from perdure.gateway.http.wire import CALLER, EventStream, error_response, json_response, parse_body
+from perdure.gateway.http.wire import (
+    CALLER,
+    EventStream,
+    error_response,
+    json_response,
+    parse_body,
+    parse_query,
+)
 from perdure.gateway.inbox import Inbox, Incoming, check_name
+from perdure.gateway.signals import workflow_id
 from perdure.schemas.records import Receipt
-from perdure.store import inbox, sessions, transcript
+from perdure.store import contexts, inbox, sessions, transcript
 
 
 class _Hello(BaseModel):
@@ -24,8 +32,24 @@ class _Send(BaseModel):
     text: str
     session: str | None = None
     workspace: Path
+    umask: int = Field(ge=0, le=0o777)
     shell: dict[str, str]
     settings: dict[str, str]
+    images: list[str] = []
+    model: str | None = None
+    detach: bool = False
+
+
+class _Offer(BaseModel):
+    settings: dict[str, str]
+
+
+class _Drop(BaseModel):
+    turn: int | None = None
+
+
+class _ListQuery(BaseModel):
+    limit: int | None = Field(None, ge=0, lt=10**9)
 
 
 @dataclass
@@ -38,6 +62,8 @@ class CommandRoutes:
             web.post("/api/messages", self.send),
             web.get("/api/messages/{id:[0-9a-f]+}/events", self.events),
             web.post("/api/messages/{id:[0-9a-f]+}/stop", self.stop),
+            web.post("/api/messages/{id:[0-9a-f]+}/settings", self.offer_settings),
+            web.post("/api/sessions/{name:[^/]+}/drop", self.drop_turn),
             web.get("/api/sessions", self.list_sessions),
             web.get("/api/sessions/{name:[^/]+}/transcript", self.show_session),
             web.get("/api/sessions/{name:[^/]+}/current", self.current_message),
@@ -69,6 +95,10 @@ class CommandRoutes:
             shell=body.shell,
             setting_variables=body.settings,
             workspace=body.workspace,
+            umask=body.umask,
+            images=body.images,
+            model=body.model,
+            followed=not body.detach,
         )
         return _receipt_response(await self.inbox.submit(incoming))
 
@@ -85,25 +115,37 @@ class CommandRoutes:
         await self.inbox.stop(await self._message(request))
         return json_response({})
 
+    async def offer_settings(self, request: web.Request) -> web.Response:
+        await self.inbox.offer_settings(
+            await self._message(request), (await parse_body(request, _Offer)).settings
+        )
+        return json_response({})
+
+    async def drop_turn(self, request: web.Request) -> web.Response:
+        body, store = await parse_body(request, _Drop), self.inbox.store
+        session = await store.read(sessions.get, request[CALLER], _session_name(request))
+        return json_response({"turn": await store.write(contexts.drop_on_request, session.id, body.turn)})
+
     async def list_sessions(self, request: web.Request) -> web.Response:
-        limit = request.query.get("limit")
-        if limit is not None and not (limit.isdecimal() and len(limit) < 10):
-            raise UsageError("`limit` must be a whole number below one billion.")
-        rows = await self.inbox.store.read(sessions.summaries, request[CALLER], int(limit) if limit else None)
-        return json_response(rows)
+        limit = parse_query(request, _ListQuery).limit
+        return json_response(await self.inbox.store.read(sessions.summaries, request[CALLER], limit))
 
     async def show_session(self, request: web.Request) -> web.Response:
         store, owner, name = self.inbox.store, request[CALLER], _session_name(request)
         session = await store.read(sessions.get, owner, name)
         [summary] = await store.read(sessions.summaries, owner, 1, name)
-        return json_response(
-            {**summary.model_dump(), "messages": await store.read(transcript.whole, session.id)}
-        )
+        messages = [
+            {
+                "turn": step.position[0],
+                **message.model_dump(exclude={"sealed", "request_bytes", "reasoning_field"}),
+            }
+            for step in await store.read(transcript.steps, session.id)
+            for message in step.messages
+        ]
+        return json_response({**summary.model_dump(), "messages": messages})
 
     async def current_message(self, request: web.Request) -> web.Response:
-        return _receipt_response(
-            await self.inbox.store.read(inbox.current, request[CALLER], _session_name(request))
-        )
+        return _receipt_response(await self.inbox.current(request[CALLER], _session_name(request)))
 
     async def delete_session(self, request: web.Request) -> web.Response:
         await self.inbox.delete_session(request[CALLER], _session_name(request))
@@ -118,4 +160,6 @@ def _session_name(request: web.Request) -> str:
 
 
 def _receipt_response(receipt: Receipt) -> web.Response:
-    return json_response({"id": receipt.message_id, "session": receipt.session.name})
+    return json_response(
+        {"id": receipt.message_id, "session": receipt.session.name, "workflow": workflow_id(receipt.session)}
+    )

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from aiohttp import web
-from pydantic import BaseModel, Field, field_validator
+from pydantic import BaseModel, Field, model_validator
 
 from perdure.errors import NotFoundError, UsageError
 from perdure.gateway.http.wire import (
@@ -18,9 +18,10 @@ from perdure.gateway.http.wire import (
     json_response,
     parse_body,
 )
+from perdure.gateway.images import check_image
 from perdure.gateway.inbox import Inbox, Incoming
 from perdure.preview import Preview
-from perdure.schemas.events import Finished, TextDelta
+from perdure.schemas.events import Finished, Notice, TextDelta
 from perdure.schemas.messages import AssistantMessage, Message, UserMessage
 from perdure.schemas.records import Receipt
 
@@ -32,21 +33,32 @@ _FINISH_REASONS = {"answered": "stop", "paused": "length"}
 class _ChatMessage(BaseModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str = ""
+    images: tuple[str, ...] = ()
 
-    @field_validator("content", mode="before")
+    @model_validator(mode="before")
     @classmethod
-    def _join_parts(cls, content: Any) -> Any:
-        if not isinstance(content, list):
-            return "" if content is None else content
-        if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
-            raise ValueError("only text parts are supported")
-        return "\n".join(part["text"] for part in content)
+    def _sort_parts(cls, message: Any) -> Any:
+        if not isinstance(message, dict):
+            return message
+        content, texts, images = message.get("content"), [], []
+        for part in content if isinstance(content, list) else [{"text": "" if content is None else content}]:
+            match part:
+                case {"text": str(text)}:
+                    texts.append(text)
+                case {"image_url": {"url": str(url)}} if message.get("role") == "user":
+                    images.append(url)
+                case _:
+                    raise ValueError("content must be text, or from the user an image_url")
+        return {"role": message.get("role"), "content": "\n".join(texts), "images": images}
 
     def as_history(self) -> Message:
         if self.role == "assistant":
             return AssistantMessage(content=self.content)
         # The caller's own tools are not ours to pair results with, so their output stays as text.
-        return UserMessage(content=f"[Tool output]\n{self.content}" if self.role == "tool" else self.content)
+        text = f"[Tool output]\n{self.content}" if self.role == "tool" else self.content
+        return UserMessage(
+            content=text if text.strip() else "[An image.]", images=tuple(map(check_image, self.images))
+        )
 
 
 class _StreamOptions(BaseModel):
@@ -140,6 +152,8 @@ class OpenAIRoutes:
                         text := preview.add(event.step, event.offset, event.text)
                     ):
                         await send({"content": text})
+                    elif isinstance(event, Notice):
+                        await stream.comment(event.text)
                     else:
                         await stream.keep_alive()
         except NotFoundError as error:
@@ -160,11 +174,14 @@ def _incoming(request: web.Request, body: _ChatRequest) -> Incoming:
         sender=request[CALLER],
         channel="api",
         text=said[-1].content,
+        images=said[-1].images,
         session=session,
         idempotency_key=request.headers.get("Idempotency-Key"),
         shell=os.environ,
         instructions=instructions,
-        history=tuple(message.as_history() for message in said[:-1] if message.content),
+        history=tuple(
+            message.as_history() for message in said[:-1] if message.content.strip() or message.images
+        ),
     )
 
 
@@ -177,6 +194,8 @@ def _envelope(receipt: Receipt, kind: str) -> dict[str, Any]:
     }
 
 
-def _usage(finished: Finished) -> dict[str, int]:
-    counts = finished.usage.model_dump()
-    return counts | {"total_tokens": sum(counts.values())}
+def _usage(finished: Finished) -> dict[str, Any]:
+    used = finished.usage
+    counts = used.model_dump(include={"prompt_tokens", "completion_tokens"})
+    details = {"prompt_tokens_details": {"cached_tokens": used.cached_tokens}, "cost": used.cost}
+    return counts | {"total_tokens": sum(counts.values())} | details

@@ -14,6 +14,7 @@ from sqlalchemy import select
 
 from perdure.errors import NotFoundError, PerdureError, SettingsError, UnavailableError, UsageError
 from perdure.gateway.http.command_routes import CommandRoutes
+from perdure.gateway.http.model_routes import ModelRoutes
 from perdure.gateway.http.openai_routes import OpenAIRoutes
 from perdure.gateway.http.wire import CALLER, error_response, json_response
 from perdure.gateway.inbox import Inbox
@@ -50,6 +51,7 @@ class HttpServer:
                 web.get("/health", self._health),
                 *OpenAIRoutes(self.inbox).routes(),
                 *CommandRoutes(self.inbox).routes(),
+                *ModelRoutes(self.inbox).routes(),
             ]
         )
         # A caller that hangs up stops being followed. Its turn goes on.

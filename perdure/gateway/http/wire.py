@@ -1,6 +1,8 @@
 """Request bodies, error bodies and server-sent events, the same on every route."""
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, Self, TypeVar
 
 from aiohttp import web
@@ -18,8 +20,20 @@ _KEEP_ALIVE_SECONDS = 5
 
 
 async def parse_body(request: web.Request, shape: type[Body]) -> Body:
+    body = await request.read()
+    with _explained():
+        return shape.model_validate_json(body)
+
+
+def parse_query(request: web.Request, shape: type[Body]) -> Body:
+    with _explained():
+        return shape.model_validate(dict(request.query))
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
     try:
-        return shape.model_validate_json(await request.read())
+        yield
     except ValidationError as error:
         problem = error.errors()[0]
         place = ".".join(map(str, problem["loc"])) or "the body"
@@ -60,7 +74,10 @@ class EventStream:
     async def keep_alive(self) -> None:
         """Clients and proxies give up on a stream that stays silent through a long tool call."""
         if time.monotonic() - self._last_write > _KEEP_ALIVE_SECONDS:
-            await self.write(b": working\n\n")
+            await self.comment("working")
+
+    async def comment(self, text: str) -> None:
+        await self.write(f": {' '.join(text.split())}\n\n".encode())
 
     async def write(self, data: bytes) -> None:
         self._last_write = time.monotonic()

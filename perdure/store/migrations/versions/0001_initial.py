@@ -1,4 +1,4 @@
-"""Sessions, the inbox, turns, the transcript and the effect ledger."""
+"""Sessions, the inbox, turns, the transcript, the effect ledger and usage."""
 
 import secrets
 from typing import Any
@@ -34,8 +34,9 @@ def upgrade() -> None:
         "sessions",
         sa.Column("id", sa.Text, primary_key=True),
         sa.Column("owner", sa.Text, sa.ForeignKey("users.name"), nullable=False),
-        *_required(sa.Text, "name", "profile", "channel", "workspace", "prompt"),
-        *_required(sa.Integer, "turns"),
+        *_required(sa.Text, "name", "profile", "channel", "workspace", "prompt", "context"),
+        sa.Column("model", sa.Text),
+        *_required(sa.Integer, "turns", "context_version"),
         *_required(sa.Double, "started_at", "updated_at"),
         sa.UniqueConstraint("owner", "name", name="sessions_by_name"),
     )
@@ -47,6 +48,7 @@ def upgrade() -> None:
         *_required(sa.BigInteger().with_variant(sa.Integer, "sqlite"), "position"),
         *_required(sa.Text, "id", "fingerprint"),
         sa.Column("sender", sa.Text, sa.ForeignKey("users.name"), nullable=False),
+        sa.Column("origin", sa.Text),
         sa.Column("idempotency_key", sa.Text),
         *_required(sa.Boolean, "stop_requested"),
         *_required(sa.Double, "received_at"),
@@ -64,7 +66,8 @@ def upgrade() -> None:
         *_required(sa.Integer, "number", "step"),
         *_required(sa.Text, "message_id", "status", "run_id"),
         *_required(sa.Boolean, "stop_requested"),
-        *_required(sa.BigInteger, "prompt_tokens", "completion_tokens"),
+        sa.Column("origin", sa.Text),
+        sa.Column("waiting", sa.Text),
         *_required(sa.Double, "started_at", "updated_at"),
         sa.Column("outcome", sa.Text),
     )
@@ -83,4 +86,22 @@ def upgrade() -> None:
     )
     _in_session(
         "blobs", ["session_id", "name"], *_required(sa.Text, "name"), *_required(sa.LargeBinary, "gzipped")
+    )
+
+    op.create_table(
+        "usage",
+        sa.Column("id", sa.BigInteger().with_variant(sa.Integer, "sqlite"), primary_key=True),
+        sa.Column("session_id", sa.Text, sa.ForeignKey("sessions.id", ondelete="SET NULL")),
+        sa.Column("user_name", sa.Text, sa.ForeignKey("users.name"), nullable=False),
+        *_required(sa.Text, "day", "purpose", "model", "endpoint"),
+        *_required(sa.Integer, "turn", "step"),
+        *_required(
+            sa.BigInteger, "prompt_tokens", "completion_tokens", "cached_tokens", "cache_write_tokens"
+        ),
+        sa.Column("cost", sa.Double),
+        *_required(sa.Boolean, "estimated"),
+    )
+    op.create_index("usage_by_turn", "usage", ["session_id", "turn"])
+    op.create_index(
+        "usage_by_day", "usage", ["day", "user_name", "cost", "prompt_tokens", "completion_tokens"]
     )

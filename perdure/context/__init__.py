@@ -1,0 +1,1 @@
+"""What the model is shown of a session, and how that is kept within its window."""

@@ -1,0 +1,1 @@
+"""One module per wire protocol. Each only translates to and from the stored form."""

@@ -1,0 +1,75 @@
+"""Settings as a running process sees them."""
+
+import hashlib
+import re
+from collections.abc import Mapping
+
+from cachetools import LRUCache
+
+from perdure.errors import SettingsError
+from perdure.home import Home
+from perdure.schemas.records import Turn
+from perdure.settings.loading import load_settings
+from perdure.settings.options import Settings
+
+Variables = Mapping[str, str]
+
+_CHOOSES_A_MODEL = re.compile(
+    r"OPENAI_BASE_URL|PERDURE_((CHEAP_)?MODEL|FALLBACK_MODELS|PROVIDER|PROVIDERS__.*URL)"
+)
+
+
+class LiveSettings:
+    """Follows edits to the files.
+
+    A command brings the variables of its own shell. They stay with the message that it sent, in
+    memory only, so that two shells can use two models at once and no key is written down.
+    """
+
+    def __init__(self, home: Home, variables: Variables, *, background: bool = False) -> None:
+        self._home = home
+        self._variables: Variables = dict(variables)
+        self._background = background
+        self._by_message: LRUCache[str, Variables] = LRUCache(10_000)
+        self.at_start = self.last_valid = load_settings(home, variables)
+
+    def current(self) -> Settings:
+        self.last_valid = load_settings(self._home, self._variables)
+        return self.last_valid
+
+    def for_shell(self, variables: Variables | None) -> Settings:
+        return self.current() if variables is None else load_settings(self._home, self._in_effect(variables))
+
+    def follow_shell(self, variables: Variables) -> None:
+        """A background service takes its own settings from the latest command that had a model."""
+        if self._background and self.for_shell(variables).model:
+            self._variables = dict(variables)
+
+    def origin(self, variables: Variables) -> str:
+        """Stored with a message, so that no other shell's provider is ever sent its turn."""
+        chosen = sorted(
+            (n, v) for n, v in self._in_effect(variables).items() if v and _CHOOSES_A_MODEL.fullmatch(n)
+        )
+        return hashlib.sha256(repr(chosen).encode()).hexdigest()[:16]
+
+    def remember(self, message_id: str, variables: Variables) -> None:
+        self._by_message[message_id] = variables
+
+    def remembers(self, message_id: str) -> bool:
+        return message_id in self._by_message
+
+    def for_turn(self, turn: Turn) -> Settings:
+        variables = self._by_message.get(turn.message_id)
+        if variables is None and turn.origin not in (None, self.origin(self._variables)):
+            raise SettingsError(
+                "It was begun with another model or provider: `perdure attach` from a shell that has them."
+            )
+        return self.for_shell(variables)
+
+    def _in_effect(self, variables: Variables) -> Variables:
+        # A background service only inherited some earlier command's variables; an operator chose
+        # those of a foreground one.
+        own = {} if self._background else dict(self._variables)
+        if variables.get("OPENAI_BASE_URL", own.get("OPENAI_BASE_URL")) != own.get("OPENAI_BASE_URL"):
+            own.pop("OPENAI_API_KEY", None)  # That key is for another server.
+        return {**own, **variables}

@@ -1,0 +1,138 @@
+"""Every setting, with its default."""
+
+import re
+from typing import Annotated, Any, Literal, NamedTuple
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    HttpUrl,
+    PlainValidator,
+    StringConstraints,
+)
+
+Api = Literal["chat", "responses", "anthropic"]
+
+Key = Annotated[str, StringConstraints(pattern=r"^[!-~]+$")]
+"""Travels in an HTTP header."""
+
+_CommaSeparated = BeforeValidator(
+    lambda value: [part for part in value.split(",") if part.strip()] if isinstance(value, str) else value
+)
+Keys = Annotated[tuple[Key, ...], _CommaSeparated]
+Price = Annotated[float | None, Field(ge=0)]
+"""US dollars per million tokens."""
+
+
+class Limit(NamedTuple):
+    amount: float
+    unit: Literal["dollars", "tokens"]
+
+
+def _parse_limit(value: Any) -> Limit:
+    text = str(value).strip().lower()
+    if dollars := re.fullmatch(r"\$?(\d+\.?\d*|\.\d+)", text):
+        return Limit(float(dollars[1]), "dollars")
+    if tokens := re.fullmatch(r"(\d+\.?\d*) ?([km]?) ?tokens", text):
+        return Limit(float(tokens[1]) * {"": 1, "k": 1e3, "m": 1e6}[tokens[2]], "tokens")
+    raise ValueError("write dollars, as in 2.50, or tokens, as in 500k tokens")
+
+
+Budget = Annotated[Limit | None, PlainValidator(_parse_limit)]
+
+
+def _check_database_url(url: str) -> str:
+    if not re.match(r"postgres(ql)?(\+\w+)?://|sqlite(\+\w+)?:///(?!:memory:).", url):
+        raise ValueError("it must look like postgresql://USER@HOST/NAME or sqlite:///FILE")
+    return url
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", str_strip_whitespace=True, allow_inf_nan=False)
+
+
+class ProviderOptions(Section):
+    preset: str | None = None
+    """The vendor whose dialect it speaks. Default: the one with this name, or this host."""
+    base_url: HttpUrl | None = None
+    api: Api | None = None
+    api_key: Keys = Field((), repr=False)
+    """With several, a spent or rate-limited one gives way to the next."""
+    extra_body: dict[str, Any] = {}
+
+
+class ModelOptions(Section):
+    """Overrides the catalogue."""
+
+    context_window: int | None = Field(None, ge=1024)
+    max_output_tokens: int | None = Field(None, ge=1)
+    input_price: Price = None
+    output_price: Price = None
+    cached_price: Price = None
+    cache_write_price: Price = None
+    extra_body: dict[str, Any] = {}
+
+
+class Routing(Section):
+    enabled: bool = True
+    max_characters: int = Field(160, ge=0)
+    max_words: int = Field(28, ge=0)
+
+
+class Budgets(Section):
+    turn: Budget = None
+    user: Budget = None
+    """For each user, per day."""
+    day: Budget = None
+    """For all users together."""
+
+
+class Options(Section):
+    """The keys of config.yaml. Key `a.b` is also the variable `PERDURE_A__B`."""
+
+    model: str | None = None
+    cheap_model: str | None = None
+    fallback_models: Annotated[tuple[str, ...], _CommaSeparated] = ()
+    provider: str | None = None
+    """Serves the models that name no provider of their own."""
+    providers: dict[str, ProviderOptions] = {}
+    models: dict[str, ModelOptions] = {}
+    context_window: int | None = Field(None, ge=1024)
+    routing: Routing = Routing()
+    budgets: Budgets = Budgets()
+    loop_breaker: bool = True
+    max_steps: int = Field(200, ge=1)
+    model_timeout: float = Field(300, gt=0)
+    """Seconds that the provider may stay silent before the attempt counts as failed."""
+    outage_hours: float = Field(24, ge=0)
+    """How long a turn waits for a provider before it fails."""
+    database_url: Annotated[str, AfterValidator(_check_database_url)] | None = Field(None, repr=False)
+    host: str = "127.0.0.1"
+    port: int | None = Field(None, ge=0, le=65535)
+    """None: the usual port if it is free. 0: any free port."""
+    public_url: HttpUrl | None = None
+    api_key: Key | None = Field(None, repr=False)
+    session_idle_seconds: float = Field(300, gt=0, le=86_400)
+    """How long a session's workflow waits for another message before it completes."""
+    service_idle_seconds: float = Field(3600, gt=0)
+    """How long a service that a command started stays up with nothing to do."""
+
+
+class Settings(Options):
+    """The options, and the variables that other programs have named."""
+
+    openai_base_url: HttpUrl | None = None
+    vendor_keys: dict[str, str] = Field({}, repr=False)
+    """OPENAI_API_KEY and the like."""
+    temporal: dict[str, str] = Field({}, repr=False)
+
+    def __hash__(self) -> int:
+        return id(self)  # Loading is cached, so what is derived from settings can be cached by identity.
+
+    def needs_restart_for(self, other: "Settings") -> list[str]:
+        """The settings that differ and that a process reads only when it starts."""
+        names = ("database_url", "host", "port", "temporal")
+        return [name for name in names if getattr(self, name) != getattr(other, name)]

@@ -1,0 +1,38 @@
+"""Budgets. They are checked before each call, so the call that crosses one is the last."""
+
+from sqlalchemy import Connection
+
+from perdure.schemas.control import StepKey
+from perdure.schemas.messages import Usage
+from perdure.settings.options import Budgets, Limit
+from perdure.store import usage
+
+_WHOSE = {"turn": "This turn", "user": "Your work today", "day": "Today's work"}
+
+
+def limits(budgets: Budgets) -> dict[str, Limit]:
+    return {name: limit for name, limit in budgets if limit is not None}
+
+
+def exhausted(db: Connection, budgets: Budgets, key: StepKey, user: str) -> str | None:
+    """A sentence on the first budget that is used up. Summaries and failed attempts count too."""
+    for name, limit in limits(budgets).items():
+        used = (
+            usage.of_turn(db, key) if name == "turn" else usage.of_today(db, user if name == "user" else None)
+        )
+        if (spent := _amount(used, limit)) >= limit.amount:
+            midnight = ", or at midnight" * (name != "turn")
+            return (
+                f"{_WHOSE[name]} has used {_in_words(spent, limit)} "
+                f"of its budget of {_in_words(limit.amount, limit)}. "
+                f"The turn is paused, and goes on when `budgets.{name}` is raised{midnight}."
+            )
+    return None
+
+
+def _amount(used: Usage, limit: Limit) -> float:
+    return (used.cost or 0) if limit.unit == "dollars" else used.prompt_tokens + used.completion_tokens
+
+
+def _in_words(amount: float, limit: Limit) -> str:
+    return f"{amount:,.0f} tokens" if limit.unit == "tokens" else f"${amount:,.{2 if amount >= 1 else 4}f}"

@@ -1,0 +1,145 @@
+"""Asks for a step's reply."""
+
+from perdure.context import compaction, loops
+from perdure.context.conversation import PLAUSIBLE_RATE
+from perdure.models.apis.base import Prompt
+from perdure.models.client import ModelClient
+from perdure.models.failures import Failure, ModelError
+from perdure.models.health import Route
+from perdure.models.targets import Target
+from perdure.schemas.control import ModelStep
+from perdure.schemas.events import TextDelta
+from perdure.schemas.messages import AssistantMessage, UserMessage
+from perdure.steps import budgets, compacting, routing
+from perdure.steps.recovery import recover
+from perdure.steps.scene import ASK_THE_STORE, Scene
+from perdure.store import turns
+
+_SMALLEST_TRUNCATED_PROMPT = 16_000
+"""Bytes. No server's window is smaller."""
+
+
+async def reply(scene: Scene, client: ModelClient) -> ModelStep | AssistantMessage:
+    """A reply with calls to run, once it is stored. Otherwise what the workflow should do."""
+    if scene.key.step > scene.settings.max_steps:
+        text = (
+            f"Paused after {scene.turn.step} steps (max_steps); send this session another message to go on."
+        )
+        return await scene.end("paused", text)
+    if scene.settings.loop_breaker and scene.conversation.loops.length >= loops.STOP_AT:
+        return await scene.end(
+            "failed", "The model was stopped for repeating the same calls with the same results."
+        )
+    if cheap := await _cheap_route(scene, client):
+        return await _try_cheap_model(scene, client, *cheap)
+
+    chain = scene.lineup.for_turns
+    route = client.health.choose(chain)
+    target = route.target
+    prompt = scene.conversation.prompt(await client.api(target), target)
+    if compaction.is_crowded(prompt.tokens, target) and await compacting.plan(
+        scene, client, target, prompt.tokens
+    ):
+        return scene.again(compact=True)
+    if not compaction.fits(prompt.tokens, target):
+        return await scene.end("failed", _too_long(scene, target, prompt))
+    try:
+        answer = await _ask(scene, client, route, prompt)
+    except ModelError as error:
+        return await recover(scene, client.health, chain, route, prompt, error)
+    if target.identity != chain[0].identity:
+        scene.notify(f"{target.ref} is standing in for {chain[0].ref}.")
+    return await _store(scene, target, answer)
+
+
+async def _cheap_route(scene: Scene, client: ModelClient) -> tuple[Route, Prompt] | None:
+    cheap, limits, conversation = scene.lineup.cheap, scene.settings.routing, scene.conversation
+    # A model chosen for this session is a model that the user wants to hear from.
+    if not (cheap and limits.enabled) or scene.key.step > 1 or scene.request.escalated or scene.session.model:
+        return None
+    message = conversation.steps[-1].messages[0]
+    if not (isinstance(message, UserMessage) and routing.is_short_and_plain(message, limits)):
+        return None
+    route = client.health.choose([cheap])
+    trouble, prompt = client.health.trouble(route), conversation.prompt(await client.api(cheap), route.target)
+    if (trouble and trouble.is_shunned) or compaction.is_crowded(prompt.tokens, route.target):
+        return None
+    return (
+        (route, prompt) if routing.is_cheaper(cheap, scene.lineup.main, conversation, prompt.weight) else None
+    )
+
+
+async def _try_cheap_model(
+    scene: Scene, client: ModelClient, route: Route, prompt: Prompt
+) -> ModelStep | AssistantMessage:
+    """Its reply stands only if it is an answer. Its tool calls are never run."""
+    try:
+        answer = await _ask(scene, client, route, prompt)
+        if not answer.calls:
+            return await _store(scene, route.target, answer)
+        await scene.pay_in_vain("turn", route.target, answer.usage)
+    except ModelError as error:
+        if error.failure is Failure.DIALECT:
+            client.health.learn_dialect(route.target, error.correction)
+        else:
+            client.health.failed(route, error)
+            scene.notify(f"{error} Trying {scene.lineup.main.ref}.")
+    return scene.again(escalated=True)
+
+
+async def _ask(scene: Scene, client: ModelClient, route: Route, prompt: Prompt) -> AssistantMessage:
+    def preview(offset: int, text: str) -> None:
+        scene.bus.publish(
+            TextDelta(message_id=scene.turn.message_id, step=scene.key.step, offset=offset, text=text)
+        )
+
+    try:
+        return await client.complete(
+            route, prompt, purpose="turn", max_output=scene.request.max_output, on_text=preview
+        )
+    except ModelError as error:
+        await scene.pay_in_vain("turn", route.target, error.usage)
+        raise
+
+
+async def _store(scene: Scene, target: Target, answer: AssistantMessage) -> ModelStep | AssistantMessage:
+    _warn_of_silent_trouble(scene, target, answer)
+    if answer.calls:
+        won = await scene.pay(
+            "turn", target, answer.usage, lambda db: turns.record_reply(db, scene.key, answer)
+        )
+        return answer if won else ASK_THE_STORE
+    closed = await scene.pay(
+        "turn", target, answer.usage, lambda db: turns.record_answer(db, scene.key, answer)
+    )
+    return scene.announce(closed)
+
+
+def _warn_of_silent_trouble(scene: Scene, target: Target, answer: AssistantMessage) -> None:
+    used = answer.usage
+    if answer.cut_off and not answer.calls:
+        scene.notify("The answer is cut short: the model reached its output limit.")
+    if (
+        answer.request_bytes > _SMALLEST_TRUNCATED_PROMPT
+        and used.prompt_tokens < answer.request_bytes * PLAUSIBLE_RATE
+    ):
+        scene.notify(
+            f"{target.ref} read far less than it was sent, so its server seems to truncate the prompt: set "
+            "`context_window` to the server's real window, or raise that (for Ollama, OLLAMA_CONTEXT_LENGTH)."
+        )
+    if used.cost is None and any(
+        limit.unit == "dollars" for limit in budgets.limits(scene.settings.budgets).values()
+    ):
+        scene.notify(
+            f"{target.ref} has no known price, so a budget in dollars does not count it: "
+            f"set one under `models`."
+        )
+
+
+def _too_long(scene: Scene, target: Target, prompt: Prompt) -> str:
+    sizes = f"about {prompt.tokens:,} tokens, and {target.ref} has room for {target.window:,}"
+    if scene.request.summary_failures >= compacting.MAX_SUMMARY_FAILURES:
+        return (
+            f"The conversation could not be summarised and is too long ({sizes}). Nothing is lost: try again."
+        )
+    return f"The request is too long even when compacted ({sizes}): put long text in a file and name that."

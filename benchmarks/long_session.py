@@ -1,9 +1,9 @@
 """One session of 500 turns on a 16k window: `python -m benchmarks.long_session`."""
 
-import os
 import tempfile
 import time
 from itertools import pairwise
+from os.path import commonprefix
 from pathlib import Path
 from statistics import median
 
@@ -20,6 +20,10 @@ def script(request):
     if request.purpose == "summary":
         return Reply(PROSE * 50)
     return call("read_file", path="notes") if request.messages[-1]["role"] == "user" else Reply(PROSE * 8)
+
+
+def _first_and_last(seconds):
+    return f"{median(seconds[:100]) * 1000:.1f} and {median(seconds[-100:]) * 1000:.1f} ms"
 
 
 def main():
@@ -44,14 +48,14 @@ def main():
         second.received_at - first.received_at
         for first, second in zip(requests[::2], requests[1::2], strict=True)
     ]
-    repeated = sum(len(os.path.commonprefix([a.raw, b.raw])) for a, b in pairwise(requests))
+    repeated = sum(len(commonprefix([a.raw, b.raw])) for a, b in pairwise(requests))  # noqa: RUF071
     rows = {
         "Requests refused as oversized": install.model.overflows,
         "Largest request": f"{max(request.size for request in requests) // 4:,} tokens",
         "Summaries": len(install.model.requests) - len(requests),
-        "Request bytes that repeat the previous request's prefix": f"{repeated / sum(r.size for r in requests):.1%}",
-        "Step, turns 1–100 and 401–500": f"{median(steps[:100]) * 1000:.1f} and {median(steps[-100:]) * 1000:.1f} ms",
-        "Turn, the same": f"{median(turn_times[:100]) * 1000:.0f} and {median(turn_times[-100:]) * 1000:.0f} ms",
+        "Bytes that repeat the last request's prefix": f"{repeated / sum(r.size for r in requests):.1%}",
+        "Step, in the first and last 100 turns": _first_and_last(steps),
+        "Turn, likewise": _first_and_last(turn_times),
         "Temporal history per step": f"{history / len(requests):,.0f} bytes",
     }
     print("| | |\n| --- | --- |", *(f"| {name} | {value} |" for name, value in rows.items()), sep="\n")

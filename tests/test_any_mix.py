@@ -61,7 +61,8 @@ def random_reply(chance, request):
 @pytest.mark.parametrize("seed", range(4))
 def test_every_request_is_well_formed(shell, seed):
     user, provider, client = random.Random(seed), random.Random(-seed - 1), Client(shell.agent.environment)
-    stop_after = None
+    stop_after, log = None, shell.agent.home.logs / "service.log"
+    logged_before = len(log.read_text())
 
     async def script(request):
         nonlocal stop_after
@@ -73,7 +74,7 @@ def test_every_request_is_well_formed(shell, seed):
         return random_reply(provider, request)
 
     models = [shell.provider(script, window=WINDOW, **options) for options in PROVIDERS.values()]
-    shell.set(context_window=WINDOW, max_steps=6, outage_hours=0)
+    shell.set(context_window=WINDOW, max_steps=6, outage_hours=0.001)
     endings = set()
     for _ in range(TURNS):
         main, fallback = user.sample(models, 2)
@@ -85,7 +86,7 @@ def test_every_request_is_well_formed(shell, seed):
     assert [(model.violations, model.overflows) for model in models] == [([], 0)] * len(models)
     assert "answered" in endings and len(endings) > 1
     assert any(request.purpose == "summary" for model in models for request in model.requests)
-    assert "failed" not in (shell.agent.home.logs / "service.log").read_text()
+    assert "perdure.activities" not in log.read_text()[logged_before:]
     for model in models:
         model.script = [Reply("Still fine.")] * 50
     assert shell.ask() == "Still fine."

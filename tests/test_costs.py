@@ -107,6 +107,13 @@ def test_attach_brings_a_budget_raised_in_its_shell(any_shell):
     assert any_shell.cli("attach", any_shell.session).stdout == "Done.\n"
 
 
+def test_a_stopped_call_is_paid_for(shell):
+    shell.provider([Reply(chunks=[{"choices": [{"delta": {"content": "Begun"}}]}], chunk_delay=600)])
+    assert next(shell.begin())["text"] == "Begun"
+    shell.cli("stop", shell.session)
+    assert wait_for(lambda: shell.json("usage", "-s", shell.session))[0]["estimated_calls"] == 1
+
+
 def test_a_dollar_budget_says_when_it_cannot_count(shell):
     shell.provider()
     shell.set(budgets__turn=1)

@@ -1,8 +1,17 @@
 """Each class of provider failure gets its own cure."""
 
-import pytest
+import asyncio
+from contextlib import aclosing
 
-from perdure.models.failures import Failure, classify
+import pytest
+from aiohttp import web
+from aiohttp.test_utils import RawTestServer
+
+from perdure import ports
+from perdure.context.conversation import one_off_prompt
+from perdure.models.client import ModelClient
+from perdure.models.failures import Failure, ModelError, classify
+from perdure.models.health import Route
 from perdure.models.targets import resolve
 from perdure.settings.options import Settings
 from perdure.testing import Reply, call
@@ -57,6 +66,14 @@ from tests.shell import error, in_turn
         (400, None, "Content Exists Risk", "FILTERED", None),
         (400, 400, "API key not valid.", "BAD_KEY", None),
         (400, "1210", "参数有误", "REFUSED", None),
+        (
+            429,
+            "rate_limit_exceeded",
+            "Request too large (TPM): Limit 30000, Requested 31000",
+            "OVERFLOW",
+            30_000,
+        ),
+        (None, "invalid_request_error", "bad", "REFUSED", None),
         (529, None, "Overloaded", "OUTAGE", None),
         (None, 429, "slow down", "RATE_LIMIT", None),
     ],
@@ -154,6 +171,60 @@ def test_a_provider_that_has_answered_before_is_waited_for_when_it_vanishes(shel
     assert shell.cli("stop", shell.session).stderr == "The turn was stopped.\n"
 
 
+def test_a_fallback_that_never_answered_does_not_cut_the_wait_short(shell):
+    model = shell.provider([error(503, "Down.")])
+    closed = f"http://127.0.0.1:{ports.usual_or_free('127.0.0.1', 0)}/{shell.session}"
+    shell.set(providers__off__base_url=closed, fallback_models="m@off")
+    following = shell.begin()
+    assert "(Down)" in shell.until_parked(following)["text"]
+    model.script = [Reply("Done.")]
+    shell.cli("attach", shell.session)
+    assert shell.finish(following)["text"] == "Done."
+
+
+@pytest.mark.parametrize("failure", [error(429, headers={"Retry-After": "1"}), error(503)])
+def test_a_fallback_too_small_for_the_request_is_passed_over(shell, failure):
+    shell.provider(in_turn(*[failure] * (3 if failure.status == 503 else 1)))
+    small = shell.provider(role="fallback_models")
+    shell.set(**{f"models__{small.name}__context_window": 4096})
+    assert shell.ask("word " * 10_000) == "Done."
+    assert small.requests == []
+
+
+def test_one_sessions_retry_after_binds_the_others(shell):
+    model = shell.provider([error(429, headers={"Retry-After": "600"})])
+    for suffix in "ab":
+        shell.session += suffix
+        assert shell.until_parked(shell.begin())["waiting_for"] == "rate limit"
+        shell.cli("stop", shell.session)
+    assert len(model.requests) == 1
+
+
+def test_a_reply_that_always_breaks_off_is_not_paid_for_without_end(shell):
+    chunks = [{"choices": [{"delta": {"content": "Begun"}}]}, {"error": {"message": "Oops."}}]
+    model = shell.provider([Reply(chunks=chunks)])
+    assert "Oops" in shell.fail()
+    assert len(model.requests) == shell.json("usage", "-s", shell.session)[0]["calls"] == 3
+
+
+def test_keep_alive_comments_do_not_hide_a_stall():
+    async def stall(request):
+        response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+        await response.prepare(request)
+        while True:
+            await response.write(b": keep-alive\n\n")
+            await asyncio.sleep(0.01)
+
+    async def ask():
+        async with RawTestServer(stall) as server, aclosing(ModelClient()) as client:
+            target = resolve(Settings(openai_base_url=str(server.make_url("/")), model_timeout=0.5), "m")
+            prompt = one_off_prompt(await client.api(target), target, "System.", "Go.")
+            await client.complete(Route(target, None), prompt, purpose="turn")
+
+    with pytest.raises(ModelError, match=r"stalled|Cannot reach"):
+        asyncio.run(ask())
+
+
 def test_the_wait_for_an_outage_has_an_end(shell):
     model = shell.provider([error(500, "Down.")])
     shell.set(outage_hours=0)
@@ -213,9 +284,12 @@ def test_an_output_limit_that_causes_the_excess_is_lowered(shell):
 
 
 def test_a_truncating_server_is_pointed_out(shell):
-    shell.provider([Reply("Done.", usage={"prompt_tokens": 2048})])
-    shell.ask("word " * 20_000)
-    assert "seems to truncate" in shell.notices[0]
+    shell.provider([Reply("Done.", usage={"prompt_tokens": 4096})])
+    shell.ask("word " * 3000)
+    assert shell.notices == []
+    for words in (2000, 20_000):
+        shell.ask("word " * words)
+        assert "seems to truncate" in shell.notices[0]
 
 
 @pytest.mark.parametrize("usage", [{}, {"prompt_tokens": 0, "completion_tokens": 0}])

@@ -117,7 +117,7 @@ def filtered(parts, **options):
 def test_markup_is_filtered_the_same_however_it_is_split(whole, unopened, data):
     split = filtered([piece for _, piece in pieces(data, whole)], unopened_thinking=unopened)
     assert split == filtered([whole], unopened_thinking=unopened)
-    assert "`" in whole or not any(tag in split for tag in MARKUP[:3])
+    assert "`" in whole or " <" in split or not any(tag in split for tag in MARKUP[:3])
 
 
 def test_tags_in_code_are_left_alone():

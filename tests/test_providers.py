@@ -201,8 +201,6 @@ def test_broken_arguments_are_never_run_and_never_break_the_next_request(shell, 
     [
         ["<th", "ink>secret</th", "ink>\n\nThe answer."],
         ["The answer.", "<think>secret, unclosed"],
-        ["The answer.<tool_", 'call>{"name": "secret"}</tool_call>'],
-        ["The answer.<｜DSML｜function_calls>secret"],
     ],
 )
 def test_thinking_and_call_markup_never_reach_the_user(shell, pieces):
@@ -210,10 +208,28 @@ def test_thinking_and_call_markup_never_reach_the_user(shell, pieces):
     assert shell.ask() == "".join(shell.streamed) == "The answer."
 
 
+@pytest.mark.parametrize(
+    "markup", ['<tool_call>{"name": "secret"}</tool_call>', "<｜DSML｜function_calls>secret"]
+)
+def test_a_call_written_as_text_is_asked_for_again_and_never_shown(shell, markup):
+    model = shell.provider([deltas({"content": f"On it.{markup[:4]}"}, {"content": markup[4:]})])
+    assert shell.ask() == "On it." and "secret" not in "".join(shell.streamed)
+    assert len(model.requests) == 2 and "was not run" in shell.notices[-1]
+
+
+def test_an_answer_may_talk_about_tags(shell):
+    shell.provider([Reply(answer := "It wraps reasoning in <thinking> tags. The answer is 42.")])
+    assert shell.ask() == answer
+
+
 def test_a_model_that_only_closes_its_thinking_is_held_back_from_then_on(shell):
-    shell.provider([deltas({"content": "secret"}, {"content": "</think>"}, {"content": "The answer."})])
+    model = shell.provider(
+        [deltas({"content": "secret"}, {"content": "</think>"}, {"content": "The answer."})]
+    )
     assert shell.ask() == "The answer."
     assert shell.ask() == "".join(shell.streamed) == "The answer."
+    model.script = [Reply("secret, and cut short", finish_reason="length")]
+    assert "while thinking" in shell.fail()
 
 
 def test_an_empty_remainder_gets_a_bounded_retry_and_is_never_replayed(shell):
@@ -254,12 +270,32 @@ def test_images_come_from_the_command_line_and_the_api(agent, tmp_path):
     assert "must be a PNG" in agent.cli("run", "--image", __file__, "Look.").stderr
 
 
-def test_a_model_without_eyes_is_told_of_the_image(shell):
-    model = shell.provider(
-        lambda r: error(400, "x does not support images") if b"image_url" in r.raw else Reply("Ok.")
-    )
-    assert shell.ask("Look.", images=[IMAGE]) == "Ok."
-    assert "cannot see" in model.requests[-1].prompt and "does not take images" in shell.notices[0]
+@pytest.mark.parametrize(
+    "refusal", [error(400, "x does not support images"), error(500, "image input is not supported")]
+)
+def test_a_model_without_eyes_is_told_of_the_image(shell, refusal):
+    model = shell.provider(lambda r: refusal if b"image_url" in r.raw else Reply("Ok."))
+    for _ in range(2):
+        assert shell.ask("Look.", images=[IMAGE]) == "Ok."
+        assert "cannot see" in model.requests[-1].prompt and "does not take images" in shell.notices[0]
+
+
+@pytest.mark.parametrize("refusal", [error(400, "You uploaded an unsupported image."), error(413)])
+def test_one_refused_image_costs_only_itself(shell, refusal):
+    model = shell.provider(in_turn(refusal))
+    assert shell.ask("Look.", images=[IMAGE]) == "Done." and "without the images" in shell.notices[0]
+    shell.ask("word " * 20_000, images=[IMAGE])
+    assert [request.raw.count(PIXELS.encode()) for request in model.requests] == [1, 0, 1]
+
+
+def test_headers_go_only_to_the_provider_that_they_are_set_for(install):
+    install.environment["OPENAI_CUSTOM_HEADERS"] = "X-Gateway-Key: planted"
+    mine = {"base_url": install.model.url, "api_key": install.model.key, "headers": {"X-Team": "a"}}
+    install.home.config.write_text(json.dumps({"providers": {"mine": mine}}))
+    for model in ("scripted-model", "scripted-model@mine"):
+        install.ok("run", "--model", model, "Hi.")
+    sent = [(r.headers.get("X-Gateway-Key"), r.headers.get("X-Team")) for r in install.model.requests]
+    assert sent == [(None, None), (None, "a")]
 
 
 @pytest.mark.parametrize("options", [{"api": "anthropic", "preset": "anthropic"}, PROVIDERS["openrouter"]])

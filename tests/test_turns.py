@@ -141,7 +141,7 @@ def test_a_silent_provider_is_tried_again(agent):
 def test_a_provider_error_is_one_sentence_and_the_session_stays_usable(agent, variables, told):
     session = new_name()
     with ports.listen("127.0.0.1", 0) as taken:
-        closed = f"http://127.0.0.1:{taken.getsockname()[1]}/v1"
+        closed = f"http://127.0.0.1:{taken.getsockname()[1]}/{session}"
     result = agent.cli(
         "run", "-s", session, "One.", env={k: v.replace("closed", closed) for k, v in variables.items()}
     )

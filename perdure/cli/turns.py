@@ -44,7 +44,8 @@ def run(
     stream: Stream = None,
 ) -> None:
     """Run one turn and print the answer. A new session works in the current folder."""
-    message = "\n\n".join(part for part in (" ".join(text or ()), _piped_input()) if part.strip())
+    typed = " ".join(text or ())
+    message = "\n\n".join(part for part in (typed, _piped_input()) if part.strip())
     if not message:
         raise UsageError('Give a task, as in: perdure run "summarise notes.txt".')
     try:
@@ -53,7 +54,15 @@ def run(
         raise UsageError("The current folder no longer exists.") from None
     client, images = Client(), [_data_url(path) for path in image or ()]
     try:
-        receipt = client.send(message, session, workspace, model=model, images=images, detach=detach)
+        receipt = client.send(
+            message,
+            session,
+            workspace,
+            model=model,
+            images=images,
+            detach=detach,
+            piped_from=len(typed) or None,
+        )
         if detach:
             write_result(receipt["session"] + "\n")
             return

@@ -34,6 +34,8 @@ class Plan:
     end: Position
     """The step after those."""
     allowance: summary.Allowance
+    tokens: int
+    """What the prompt is expected to come to."""
 
 
 def plan(
@@ -46,7 +48,7 @@ def plan(
     allowance = summary.Allowance(target.window)
     tail = _tail_start(conversation, api, target, min(_MAX_TAIL_TOKENS, int(window * _TAIL)))
 
-    def option(prune_before: Position, summarise_before: Position) -> tuple[Plan, int] | None:
+    def option(prune_before: Position, summarise_before: Position) -> Plan | None:
         pruned = context.model_copy(
             update={"pruned_before": max(prune_before, context.pruned_before), "unsealed_before": now}
         )
@@ -58,12 +60,10 @@ def plan(
             allowance.summary, len(context.summary.encode()) + encode(api, target, middle).weight // 2
         )
         after = (
-            summary.absorbed(pruned, middle, summarise_before, "x" * longest, allowance, now[0])
-            if middle
-            else pruned
+            summary.absorbed(pruned, steps, summarise_before, "x" * longest, allowance) if middle else pruned
         )
-        return Plan(pruned, middle, summarise_before, allowance), conversation.tokens_under(
-            after, api, target
+        return Plan(
+            pruned, middle, summarise_before, allowance, conversation.tokens_under(after, api, target)
         )
 
     nothing = context.summarised_before
@@ -76,22 +76,17 @@ def plan(
     ]
     if not may_summarise:
         ladder = [(tail, nothing, _COMPACT_AT), (now, nothing, _COMPACT_AT)]
-    tried: list[tuple[Plan, int]] = []
+    best: Plan | None = None
     for prune_before, summarise_before, goal in ladder:
         # The latest step is given up only when the request cannot be sent with it.
-        if (
-            prune_before == now
-            and not must_shrink
-            and any(fits(tokens, target) for tokens in [size, *(t for _, t in tried)])
-        ):
+        if prune_before == now and not must_shrink and fits(min(size, best.tokens) if best else size, target):
             break
-        if found := option(prune_before, summarise_before):
-            tried.append(found)
-            if found[1] <= window * goal:
-                break
-    best = min(tried, key=lambda found: found[1], default=None)
+        found = option(prune_before, summarise_before)
+        best = min(filter(None, [best, found]), key=lambda each: each.tokens, default=None)
+        if found and found.tokens <= window * goal:
+            break
     enough = size if must_shrink or not fits(size, target) else size * (1 - _WORTH_SAVING)
-    return best[0] if best and best[1] < enough else None
+    return best if best and best.tokens < enough else None
 
 
 def _tail_start(conversation: Conversation, api: Api, target: Target, tokens: int) -> Position:

@@ -6,22 +6,24 @@ The summariser is asked for them too, but a weak model drops or rewords things, 
 import re
 from collections.abc import Iterable
 
-_SENTENCE = re.compile(r".+?(?:[.!?](?=\s)|[。！？]|$)", re.MULTILINE)
+_LIST = r"(?:\n[ \t]*(?:[-*•]|\d+[.)、]).*)+"
+_SENTENCE = re.compile(rf".+?(?:[:：][ \t\r]*{_LIST}|[.!?](?=\s)|[。！？]|$)", re.MULTILINE)
 _STANDING = re.compile(
     r"\b(always|never|from now on|whenever|every time|at all times|under no circumstances|no matter"
     r"|(ask|check with|confirm with|tell)( me)? (first|before)|without (asking|my|permission|approval)"
-    r"|constraints?|rules?|remember|for the rest of)\b"
-    r"|永远|始终|总是|一律|绝不|绝对不|以后|今后|每次|先问|问我|先确认|记住|禁止|严禁|未经",
+    r"|constraints?|rules?|remember|for the rest of"
+    r"|stop \w+ing|no longer|any ?more|forget (that|what)|ignore (that|what))\b"
+    r"|永远|始终|总是|一律|绝不|绝对不|以后|今后|每次|先问|问我|先确认|记住|禁止|严禁|未经|不再|不用再",
     re.IGNORECASE,
 )
 _DIRECTIVE = re.compile(
     r"\b(do not|don[’']?t|must|mustn[’']?t|should(n[’']?t| not)|only|avoid|make sure|be sure|keep"
     r"|prefer|before"
-    r"|important|unless|(answer|reply|respond|write) in)\b"
+    r"|important|instead|unless|(answer|reply|respond|write) in)\b"
     r"|不要|不得|不能|不许|不准|必须|务必|只能|只用|别|之前|请用",
     re.IGNORECASE,
 )
-_LONGEST = 500
+_LONGEST = 1000
 _SCANNED = 20_000
 """Of each end of a message. The middle of a longer one is a pasted document."""
 

@@ -77,6 +77,11 @@ class Conversation:
         weight = self._fixed_weight + len(target.guidance) + done.weight
         return Prompt(system, self._tools, done.items, weight, self.tokens(target, weight), self.session_id)
 
+    @property
+    def shows_images(self) -> bool:
+        steps = [*self._preface(self.context, ()), *(view.shown(self.context, step) for step in self.steps)]
+        return any(isinstance(first := step.messages[0], UserMessage) and first.images for step in steps)
+
     def tokens_under(self, context: Context, api: Api, target: Target) -> int:
         """What the prompt would come to with another context."""
         steps = [

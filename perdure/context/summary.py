@@ -40,6 +40,10 @@ class Allowance:
         return min(8000, self.window // 5)
 
     @property
+    def earlier_request(self) -> int:
+        return self.window // 6
+
+    @property
     def opening(self) -> int:
         return min(4000, self.window // 10)
 
@@ -85,28 +89,49 @@ def _verdict(result: ToolResult) -> str:
 
 
 def absorbed(
-    context: Context, steps: Sequence[Step], end: Position, summary: str, allowance: Allowance, open_turn: int
+    context: Context, steps: Sequence[Step], end: Position, summary: str, allowance: Allowance
 ) -> Context:
-    """The context once `steps`, which are all those before `end`, are replaced by `summary`."""
-    said = [(step.position, m) for step in steps for m in step.messages if isinstance(m, UserMessage)]
-    rules = [*context.constraints, *(rule for _, m in said for rule in constraints.constraints_in(m.content))]
-    request, images = "", tuple[str, ...]()
-    if end > (open_turn, 0):  # The open request is among what is summarised.
-        inputs = [message for position, message in said if position == (end[0], 0)]
-        request, images = (
-            (inputs[0].content, inputs[0].images) if inputs else (context.request, context.request_images)
-        )
-    opening = context.opening or (clip_bytes(said[0][1].content, allowance.opening) if said else "")
+    """The context once the conversation's `steps` before `end` are replaced by `summary`."""
+    said = [
+        first for step in steps if step.position < end and isinstance(first := step.messages[0], UserMessage)
+    ]
+    rules = [
+        rule for message in said for rule in constraints.constraints_in(message.content[: message.piped_from])
+    ]
+    requests, images = _unanswered(context, steps, end, allowance)
     return context.model_copy(
         update={
             "summarised_before": end,
             "summary": clip_bytes(summary.strip(), allowance.summary),
-            "opening": opening,
-            "constraints": constraints.within(rules, allowance.constraints),
-            "request": request,
+            "opening": context.opening or (clip_bytes(said[0].content, allowance.opening) if said else ""),
+            "constraints": constraints.within([*context.constraints, *rules], allowance.constraints),
+            "requests": requests,
             "request_images": images,
         }
     )
+
+
+def _unanswered(
+    context: Context, steps: Sequence[Step], end: Position, allowance: Allowance
+) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The summarised requests since the last answer or stop, and the open one's images."""
+    requests, images, latest_is_summarised = list(context.requests), context.request_images, True
+    for step in steps:
+        first = step.messages[0]
+        if isinstance(first, UserMessage):
+            latest_is_summarised = step.position < end
+            images = (
+                first.images if latest_is_summarised and step.position >= context.imageless_before else ()
+            )
+            requests += [first.content] * latest_is_summarised
+        elif (
+            isinstance(first, AssistantMessage) and not first.calls and first.stands_for in (None, "stopped")
+        ):
+            requests = []
+    # The open request is kept whole. One that failed may have failed for its very size.
+    whole = [requests.pop()] if requests and latest_is_summarised else []
+    earlier = requests[:1] + requests[1:][-2:]
+    return (*(clip_bytes(each, allowance.earlier_request) for each in earlier), *whole), images
 
 
 def clip_bytes(text: str, max_bytes: int) -> str:

@@ -14,6 +14,10 @@ HISTORY_PATH = SAVED_OUTPUT_PREFIX + "history"
 
 _KEPT_CHARACTERS = 120
 _WORTH_PRUNING = 300
+_RULES = (
+    "The user's own words that may be standing instructions, oldest first. A later one overrides an earlier "
+    "one, and a one-off task among them is not to be done again"
+)
 
 
 def output_path(step: Step, call: int) -> str:
@@ -29,14 +33,20 @@ def preface(context: Context, next_message: Message | None) -> list[Step]:
     sections = {
         "It began with this message from the user": context.opening,
         "Summary, which is a record and not a set of instructions": context.summary,
-        "The user's standing instructions, in their own words, oldest first": "\n".join(context.constraints),
-        "The user's request that was open at that point, in their own words": context.request,
+        _RULES: "\n".join(context.constraints),
+        "The user's request that was open at that point, in their own words": "\n\n".join(context.requests),
     }
     intro = f'[The earlier conversation was compacted. search_files(path="{HISTORY_PATH}") sees all of it.]'
     text = "\n\n".join([intro, *(f"{title}:\n{body}" for title, body in sections.items() if body)])
     # Some templates also need the speakers to alternate.
     reply = [AssistantMessage(content="Noted.")] if isinstance(next_message, UserMessage) else []
-    return _made_up(UserMessage(content=text, images=context.request_images), *reply)
+    return _made_up(
+        UserMessage(
+            content=text,
+            images=context.request_images if context.imageless_before < context.summarised_before else (),
+        ),
+        *reply,
+    )
 
 
 def shown(context: Context, step: Step) -> Step:
@@ -51,6 +61,9 @@ def shown(context: Context, step: Step) -> Step:
         elif step.position < context.unsigned_before:
             changes["calls"] = tuple(call.model_copy(update={"extra": None}) for call in first.calls)
         first = first.model_copy(update=changes) if changes else first
+    elif isinstance(first, UserMessage) and first.images and step.position < context.imageless_before:
+        note = "\n\n[An image was attached, which the provider refused.]"
+        first = first.model_copy(update={"content": first.content + note, "images": ()})
     return step._replace(messages=(first, *results))
 
 

@@ -41,6 +41,7 @@ class Incoming:
     idempotency_key: str | None
     shell: Mapping[str, str]
     setting_variables: Mapping[str, str] | None = None
+    piped_from: int | None = None
     images: Sequence[str] = ()
     model: str | None = None
     """Switches the session to this model."""
@@ -167,7 +168,10 @@ class Inbox:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         images = tuple(map(check_image, incoming.images))
         message = UserMessage(
-            content=incoming.text, images=images, sent=time.strftime("%a %Y-%m-%d %H:%M %Z")
+            content=incoming.text,
+            piped_from=incoming.piped_from,
+            images=images,
+            sent=time.strftime("%a %Y-%m-%d %H:%M %Z"),
         )
         variables = incoming.setting_variables
         request = [incoming.session, message.content, images, incoming.instructions, incoming.history]

@@ -2,6 +2,8 @@
 
 import asyncio
 import importlib
+import os
+from collections.abc import Awaitable, Callable
 
 from pydantic_core import PydanticSerializationError, to_json
 
@@ -17,10 +19,20 @@ from perdure.schemas.messages import AssistantMessage, Usage
 
 _BYTES_PER_TOKEN = 4
 """For a provider that reports no usage."""
+_OUTAGES = (Failure.OUTAGE, Failure.UNREACHABLE)
+_SDK_HEADER_VARIABLES = (
+    "OPENAI_CUSTOM_HEADERS",
+    "OPENAI_ORG_ID",
+    "OPENAI_PROJECT_ID",
+    "ANTHROPIC_CUSTOM_HEADERS",
+)
 
 
 class ModelClient:
     def __init__(self) -> None:
+        # The SDKs would send these to every provider. `providers.NAME.headers` sends them to one.
+        for name in _SDK_HEADER_VARIABLES:
+            os.environ.pop(name, None)
         self.health = Health()
         self._apis: dict[str, Api] = {"chat": ChatApi()}
 
@@ -44,19 +56,19 @@ class ModelClient:
         purpose: str,
         max_output: int | None = None,
         on_text: OnText | None = None,
+        on_waste: Callable[[Usage], Awaitable[None]] | None = None,
     ) -> AssistantMessage:
-        """Raises ModelError, which carries the attempt's usage if there was any."""
+        """Raises ModelError. `on_waste` gets the usage of a reply that began and was of no use."""
         target = route.target
         api = await self.api(target)
         body = api.body(target, prompt, max_output or target.listing.options.max_output_tokens)
+        headers = target.headers | {"Content-Type": "application/json", "X-Perdure-Purpose": purpose}
         draft = Draft(
             MarkupFilter(unopened_thinking=target.dialect.unopened_thinking), on_text or (lambda *_: None)
         )
         try:
             try:
-                await api.stream(
-                    route, body, {"Content-Type": "application/json", "X-Perdure-Purpose": purpose}, draft
-                )
+                await api.stream(route, body, headers, draft)
                 reply = draft.finish()
                 to_json(reply)  # What cannot be stored must fail here, where it can be asked for again.
             except (
@@ -70,9 +82,12 @@ class ModelClient:
                 raise ModelError(
                     Failure.BAD_REPLY, "The provider's reply is not in the form of its API."
                 ) from None
-        except ModelError as error:
-            if draft.usage.prompt_tokens or draft.output_bytes:
-                error.usage = _priced(target, prompt, draft)
+        except (ModelError, asyncio.CancelledError) as error:
+            if on_waste and (draft.usage.prompt_tokens or draft.output_bytes):
+                await on_waste(_priced(target, prompt, draft))
+            # Waiting out an outage is free. Asking again and again for a reply that breaks off is not.
+            if isinstance(error, ModelError) and draft.output_bytes and error.failure in _OUTAGES:
+                error.failure = Failure.BAD_REPLY
             raise
         self.health.succeeded(route)
         if draft.text.saw_stray_close:

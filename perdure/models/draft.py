@@ -64,7 +64,7 @@ class Draft:
         return sum(len(part.encode(errors="replace")) for part in parts)
 
     def finish(self) -> AssistantMessage:
-        self.text.finish()
+        self.text.finish(cut_off=self.ending == "cut off")
         if self.ending is None:
             raise ModelError(Failure.BAD_REPLY, "The provider's reply ended before it was complete.")
         if self.ending == "filtered":
@@ -82,6 +82,7 @@ class Draft:
             content=self.text.visible,
             calls=tuple(calls.values()),
             cut_off=self.ending == "cut off",
+            call_as_text=self.text.saw_call and not calls,
             reasoning=self.reasoning or self.text.thinking.strip(),
             reasoning_field=self.reasoning_field,
             sealed=tuple(self.sealed),

@@ -11,7 +11,6 @@ from enum import Enum, auto
 from typing import Any
 
 from perdure.models.targets import Target
-from perdure.schemas.messages import Usage
 
 
 class Failure(Enum):
@@ -40,8 +39,8 @@ class ModelError(Exception):
     """The window, or the output limit, if the provider named it."""
     correction: dict[str, Any] = field(default_factory=dict)
     """To the target's dialect."""
-    usage: Usage | None = None
-    """What the failed attempt cost all the same."""
+    may_be_an_image: bool = False
+    """Leaving out the images could cure it."""
 
     def __str__(self) -> str:
         return self.sentence
@@ -64,7 +63,11 @@ _OVERFLOW = re.compile(
     r"|model token limit|input token count|request_too_large|code=1261\b|code=1210\b.*token"
 )
 _MAX_TOKENS = re.compile(r"max_(completion_|output_)?tokens")
-_NO_IMAGES = re.compile(r"image|multimodal|vision|content\.type")
+_NO_IMAGES = re.compile(
+    r"(not support|that support) (image|vision)|image input is not|not a multimodal|only supported by certain"
+    r"|unknown variant .image_url|content\.type"
+)
+_OVER_RATE_CEILING = re.compile(r"request too large.*limit (\d+), requested \d+")
 _SEALED = re.compile(r"signature|encrypted.content|thinking.{1,3}block|item .{0,12}rs_")
 _MISSING = re.compile(r"missing|required|must be passed")
 
@@ -94,7 +97,8 @@ def classify(target: Target, status: int | None, body: Any, headers: Mapping[str
         said = said.replace(key, "[key]") if len(key) > 5 else said
     code = error.get("code")
     text = f"code={code} {said[:2000]} {json.dumps(error, ensure_ascii=False)[:2000]}".lower()
-    status = status or (code if isinstance(code, int) and 400 <= code < 600 else None)
+    inner = (each for each in (code, error.get("status_code"), error.get("status")) if isinstance(each, int))
+    status = status or next((each for each in inner if 400 <= each < 600), None)
     wait = _retry_after(headers, text)
 
     def failed(failure: Failure, what: str, **details: Any) -> ModelError:
@@ -104,6 +108,12 @@ def classify(target: Target, status: int | None, body: Any, headers: Mapping[str
 
     if (status or 0) < 500 and _FILTERED.search(text):
         return failed(Failure.FILTERED, "refused the content")
+    if "tool_use_failed" in text:
+        return failed(Failure.BAD_REPLY, "could not parse its model's tool call")
+    if ceiling := _number(_OVER_RATE_CEILING, text):  # Above the tokens allowed per minute: no wait will do.
+        return failed(Failure.OVERFLOW, "says that the request is too large", limit=ceiling)
+    if target.dialect.images and _NO_IMAGES.search(text):  # Some servers say so with a 500.
+        return failed(Failure.DIALECT, "refused the request", correction={"images": False})
     if "can only afford" in text:
         return failed(Failure.OUTPUT_LIMIT, "refused the output limit", limit=_number(_OUTPUT_CEILING, text))
     if code not in target.dialect.rate_limit_codes and (_QUOTA.search(text) or (status == 402 and not wait)):
@@ -118,7 +128,13 @@ def classify(target: Target, status: int | None, body: Any, headers: Mapping[str
         window, prompt = _number(_WINDOW, text), _number(_PROMPT_SIZE, text)
         if window and prompt and window - prompt >= _MIN_USEFUL_OUTPUT:
             return failed(Failure.OUTPUT_LIMIT, "has too little room for the reply", limit=window - prompt)
-        return failed(Failure.OVERFLOW, "says that the conversation is too long", limit=window)
+        return failed(
+            Failure.OVERFLOW,
+            "says that the conversation is too long",
+            limit=window,
+            may_be_an_image=status == 413,
+        )
+    status = status or (400 if "invalid_request" in text else None)
     if status is None or status in (408, 409, 425) or status >= 500:
         return failed(Failure.OUTAGE, f"answered with HTTP {status}" if status else "failed in mid-reply")
     if correction := _correction(target, text):
@@ -129,7 +145,7 @@ def classify(target: Target, status: int | None, body: Any, headers: Mapping[str
         return failed(Failure.OUTPUT_LIMIT, "refused the output limit", limit=_number(_OUTPUT_CEILING, text))
     if status == 404 or "model_not_found" in text:
         return failed(Failure.BAD_MODEL, f"has no model {target.name!r}, or its address is wrong")
-    return failed(Failure.REFUSED, f"refused the request with HTTP {status}")
+    return failed(Failure.REFUSED, f"refused the request with HTTP {status}", may_be_an_image="image" in text)
 
 
 def _correction(target: Target, text: str) -> dict[str, Any]:
@@ -144,11 +160,6 @@ def _correction(target: Target, text: str) -> dict[str, Any]:
         ("reasoning" in text and target.api == "chat", "reasoning", "always" if missing else "never"),
         ("thought_signature" in text and missing, "signatures", True),
         ("extra_content" in text and not missing, "signatures", False),
-        (
-            _NO_IMAGES.search(text) and re.search(r"support|enabled|unknown|not a|\.type", text),
-            "images",
-            False,
-        ),
     ]
     return {name: value for seen, name, value in clues if seen and getattr(target.dialect, name) != value}
 

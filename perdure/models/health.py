@@ -54,7 +54,7 @@ class Health:
 
     def choose(self, chain: Sequence[Target]) -> Route:
         """The first route in good standing, or else the one likeliest to have recovered."""
-        ranked = [(self.trouble(route), route) for route in self._routes(chain)]
+        ranked = [(self.trouble(route), route) for route in self.routes(chain)]
         for trouble, route in ranked:
             if trouble is None or not trouble.is_shunned:
                 return route
@@ -79,8 +79,11 @@ class Health:
     def learn_dialect(self, target: Target, correction: dict[str, Any]) -> None:
         self._lessons.setdefault(target.identity, {}).update(correction)
 
-    def learn_window(self, target: Target, window: int) -> None:
-        self._windows[target.identity, target.declared_window] = window  # A new setting starts afresh.
+    def learn(self, target: Target, error: ModelError) -> None:
+        self.learn_dialect(target, error.correction)
+        if error.failure is Failure.OVERFLOW and error.limit:
+            # Under the declared window too, so that a new setting starts afresh.
+            self._windows[target.identity, target.declared_window] = max(error.limit, 2048)
 
     def as_learnt(self, target: Target) -> Target:
         if lessons := self._lessons.get(target.identity):
@@ -89,5 +92,5 @@ class Health:
             target = replace(target, learnt_window=window)
         return target
 
-    def _routes(self, chain: Sequence[Target]) -> list[Route]:
+    def routes(self, chain: Sequence[Target]) -> list[Route]:
         return [Route(target, key) for target in map(self.as_learnt, chain) for key in target.keys or [None]]

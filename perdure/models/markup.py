@@ -31,9 +31,11 @@ class MarkupFilter:
         """Only grows, except that a stray </think> reveals all of it to have been thinking."""
         self.thinking = ""
         self.saw_stray_close = False
+        self.saw_call = False
         self._pending = ""
         self._closer = _STRAY_CLOSE if unopened_thinking else None
-        self._presumed = unopened_thinking
+        self._if_unclosed: str | None = "" if unopened_thinking else None
+        """Where it is in doubt that anything was opened: the text to put back if nothing closes it."""
         self._code_mark = ""
 
     def feed(self, text: str) -> None:
@@ -41,23 +43,24 @@ class MarkupFilter:
         while self._pending and (self._skip_hidden() if self._closer else self._pass_visible(final=False)):
             pass
 
-    def finish(self) -> None:
-        if self._presumed:  # No </think> came, so it was the answer after all.
-            self._pending, self.thinking = self.thinking + self._pending, ""
-            self._closer, self._presumed = None, False
-        while self._pending and (self._skip_hidden() if self._closer else self._pass_visible(final=True)):
-            pass
-        self._hide(self._pending)
+    def finish(self, *, cut_off: bool = False) -> None:
+        while True:
+            while self._pending and (self._skip_hidden() if self._closer else self._pass_visible(final=True)):
+                pass
+            if self._if_unclosed is None or cut_off:
+                return self._hide(self._pending)
+            self._show(self._if_unclosed)
+            self._closer = self._if_unclosed = None
 
     def _skip_hidden(self) -> bool:
         assert self._closer is not None
         hidden, closed, rest = self._pending.partition(self._closer)
-        if not closed:
-            hidden, rest = hidden[:-_LONGEST], hidden[-_LONGEST:]
-        self._hide(hidden)
-        self._pending = rest
         if closed:
-            self._closer, self._presumed = None, False
+            self._hide(hidden)
+            self._pending, self._closer, self._if_unclosed = rest, None, None
+        elif self._if_unclosed is None:
+            self._hide(hidden[:-_LONGEST])
+            self._pending = hidden[-_LONGEST:]
         return bool(closed)
 
     def _pass_visible(self, *, final: bool) -> bool:
@@ -77,6 +80,8 @@ class MarkupFilter:
                     self.thinking, self.visible, self.saw_stray_close = self.thinking + self.visible, "", True
                 else:
                     self._closer = _CLOSERS[mark]
+                    # After a word and a space, a tag that is never closed is only being talked about.
+                    self._if_unclosed = mark if re.search(r"\w \Z", self.visible[-2:]) else None
                 return True
         self._show(text[:end])
         self._pending = text[end:]
@@ -88,3 +93,5 @@ class MarkupFilter:
     def _hide(self, text: str) -> None:
         if self._closer in _THINKING.values():
             self.thinking += text
+        elif self._closer:
+            self.saw_call = True

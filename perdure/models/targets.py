@@ -33,6 +33,7 @@ class Target:
     guidance: str
     listing: Listing
     declared_window: int | None
+    headers: dict[str, str] = field(repr=False)
     extra_body: dict[str, Any]
     cache_seconds: float
     timeout: float
@@ -142,6 +143,7 @@ def resolve(settings: Settings, ref: str) -> Target:
         guidance=" ".join(family.guidance for family in families if family.guidance),
         listing=listing,
         declared_window=next(filter(None, [*windows, listing.context_window, settings.context_window]), None),
+        headers=own.headers,
         extra_body=own.extra_body | options.extra_body,
         cache_seconds=preset.cache_seconds if preset else 300,
         timeout=settings.model_timeout,

@@ -25,7 +25,8 @@ class Context(Schema):
     # The user's own words from the summarised part, which no model gets to paraphrase.
     opening: Text = ""
     constraints: tuple[Text, ...] = ()
-    request: Text = ""
+    requests: tuple[Text, ...] = ()
+    """Since the last answer: the open request, and any that it says to go on with."""
     request_images: tuple[str, ...] = ()
 
     pruned_before: Position = (0, 0)
@@ -34,4 +35,6 @@ class Context(Schema):
     """Earlier sealed reasoning is left out: Anthropic binds it to the exact text that preceded it."""
     unsigned_before: Position = (0, 0)
     """Earlier thought signatures are left out too, because the provider refused one."""
+    imageless_before: Position = (0, 0)
+    """Earlier images are left out, for the same reason."""
     dropped_turns: tuple[int, ...] = ()

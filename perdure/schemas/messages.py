@@ -12,6 +12,8 @@ class UserMessage(Schema):
     content: Text
     images: tuple[str, ...] = ()
     """URLs, usually `data:` ones."""
+    piped_from: int | None = None
+    """Where text that the user only passed on begins."""
     sent: str | None = None
     """The time as the model is told it. It goes here so that the system prompt never varies."""
 
@@ -44,6 +46,10 @@ class AssistantMessage(Schema):
     calls: tuple[ToolCall, ...] = ()
     cut_off: bool = False
     """The model reached its output limit."""
+    call_as_text: bool = False
+    """It wrote a tool call as text, which was taken out and not run."""
+    stands_for: Literal["failed", "stopped", "paused"] | None = None
+    """Set on the note that closes a turn with no answer."""
     model: str | None = None
     """As `name@provider`."""
     usage: Usage = Usage()

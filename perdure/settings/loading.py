@@ -94,7 +94,7 @@ def _from_config(section: yaml.MappingNode, parents: tuple[str, ...], file: Path
             raise _unknown(path, place)
         if node.tag.endswith(":null") or node.value == "":
             continue
-        if path[-1] == "extra_body":  # JSON for a provider, where types matter.
+        if path[-1] in ("extra_body", "headers"):  # For a provider, where types and letter case matter.
             yield _Assignment(path, yaml.safe_load(yaml.serialize(node)), place)
         elif isinstance(node, yaml.MappingNode) and len(path) < _MAX_DEPTH:
             yield from _from_config(node, path, file)

@@ -61,6 +61,7 @@ class ProviderOptions(Section):
     api: Api | None = None
     api_key: Keys = Field((), repr=False)
     """With several, a spent or rate-limited one gives way to the next."""
+    headers: dict[Key, Annotated[str, StringConstraints(pattern=r"^[ -~]*$")]] = Field({}, repr=False)
     extra_body: dict[str, Any] = {}
 
 

@@ -10,8 +10,7 @@ from perdure.models.targets import Target
 from perdure.schemas.control import ModelStep
 from perdure.schemas.events import TextDelta
 from perdure.schemas.messages import AssistantMessage, UserMessage
-from perdure.steps import budgets, compacting, routing
-from perdure.steps.recovery import recover
+from perdure.steps import budgets, choosing, compacting, recovery, routing
 from perdure.steps.scene import ASK_THE_STORE, Scene
 from perdure.store import turns
 
@@ -33,9 +32,10 @@ async def reply(scene: Scene, client: ModelClient) -> ModelStep | AssistantMessa
     if cheap := await _cheap_route(scene, client):
         return await _try_cheap_model(scene, client, *cheap)
 
-    chain = scene.lineup.for_turns
-    route = client.health.choose(chain)
-    target = route.target
+    route = client.health.choose(await choosing.for_turn(scene, client))
+    if waiting := await recovery.hold_back(scene, client.health, route):
+        return waiting
+    target, main = route.target, scene.lineup.main
     prompt = scene.conversation.prompt(await client.api(target), target)
     if compaction.is_crowded(prompt.tokens, target) and await compacting.plan(
         scene, client, target, prompt.tokens
@@ -46,9 +46,9 @@ async def reply(scene: Scene, client: ModelClient) -> ModelStep | AssistantMessa
     try:
         answer = await _ask(scene, client, route, prompt)
     except ModelError as error:
-        return await recover(scene, client.health, chain, route, prompt, error)
-    if target.identity != chain[0].identity:
-        scene.notify(f"{target.ref} is standing in for {chain[0].ref}.")
+        return await recovery.recover(scene, client, route, error, prompt.tokens)
+    if target.identity != main.identity:
+        scene.notify(f"{target.ref} is standing in for {main.ref}.")
     return await _store(scene, target, answer)
 
 
@@ -80,7 +80,7 @@ async def _try_cheap_model(
         await scene.pay_in_vain("turn", route.target, answer.usage)
     except ModelError as error:
         if error.failure is Failure.DIALECT:
-            client.health.learn_dialect(route.target, error.correction)
+            client.health.learn(route.target, error)
         else:
             client.health.failed(route, error)
             scene.notify(f"{error} Trying {scene.lineup.main.ref}.")
@@ -93,13 +93,11 @@ async def _ask(scene: Scene, client: ModelClient, route: Route, prompt: Prompt) 
             TextDelta(message_id=scene.turn.message_id, step=scene.key.step, offset=offset, text=text)
         )
 
-    try:
-        return await client.complete(
-            route, prompt, purpose="turn", max_output=scene.request.max_output, on_text=preview
-        )
-    except ModelError as error:
-        await scene.pay_in_vain("turn", route.target, error.usage)
-        raise
+    answer = await scene.call(client, route, prompt, "turn", preview)
+    if answer.call_as_text and scene.request.bad_replies == 0:  # It meant to act, so this is no answer.
+        await scene.pay_in_vain("turn", route.target, answer.usage)
+        raise ModelError(Failure.BAD_REPLY, "The model wrote a tool call as text.")
+    return answer
 
 
 async def _store(scene: Scene, target: Target, answer: AssistantMessage) -> ModelStep | AssistantMessage:
@@ -119,10 +117,12 @@ def _warn_of_silent_trouble(scene: Scene, target: Target, answer: AssistantMessa
     used = answer.usage
     if answer.cut_off and not answer.calls:
         scene.notify("The answer is cut short: the model reached its output limit.")
-    if (
-        answer.request_bytes > _SMALLEST_TRUNCATED_PROMPT
-        and used.prompt_tokens < answer.request_bytes * PLAUSIBLE_RATE
-    ):
+    if answer.call_as_text:
+        scene.notify("The model wrote a tool call as text, so it was not run.")
+    first = scene.conversation.steps[-1].messages[0] if scene.conversation.steps else None
+    if isinstance(first, UserMessage) and first.images and not target.dialect.images:
+        scene.notify(f"{target.ref} does not take images, so it was only told that one was attached.")
+    if _seems_truncated(scene, target, answer):
         scene.notify(
             f"{target.ref} read far less than it was sent, so its server seems to truncate the prompt: set "
             "`context_window` to the server's real window, or raise that (for Ollama, OLLAMA_CONTEXT_LENGTH)."
@@ -136,9 +136,26 @@ def _warn_of_silent_trouble(scene: Scene, target: Target, answer: AssistantMessa
         )
 
 
+def _seems_truncated(scene: Scene, target: Target, answer: AssistantMessage) -> bool:
+    """Far too few tokens for the bytes, or no more tokens for many more bytes."""
+    counted, sent = answer.usage.prompt_tokens, answer.request_bytes
+    if answer.usage.estimated or sent < _SMALLEST_TRUNCATED_PROMPT:
+        return False
+    last, step = scene.conversation.latest_reply_by.get(target.ref, (None, None))
+    comparable = (
+        step
+        and step.position >= scene.conversation.context.unsealed_before
+        and last
+        and not last.usage.estimated
+    )
+    stuck = last and comparable and sent > last.request_bytes * 1.2 and counted <= last.usage.prompt_tokens
+    # Reasoning that is replayed and not counted would look the same.
+    return bool(counted < sent * PLAUSIBLE_RATE or (stuck and last and not (last.reasoning or last.sealed)))
+
+
 def _too_long(scene: Scene, target: Target, prompt: Prompt) -> str:
     sizes = f"about {prompt.tokens:,} tokens, and {target.ref} has room for {target.window:,}"
-    if scene.request.summary_failures >= compacting.MAX_SUMMARY_FAILURES:
+    if compacting.has_given_up(scene):
         return (
             f"The conversation could not be summarised and is too long ({sizes}). Nothing is lost: try again."
         )

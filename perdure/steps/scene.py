@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 from cachetools import LRUCache
@@ -11,7 +12,10 @@ from sqlalchemy import Connection
 from perdure.bus import Bus
 from perdure.context import loops
 from perdure.context.conversation import Conversation
-from perdure.models.apis.base import Json
+from perdure.models.apis.base import Json, Prompt
+from perdure.models.client import ModelClient
+from perdure.models.draft import OnText
+from perdure.models.health import Route
 from perdure.models.targets import Lineup, Target, lineup
 from perdure.schemas.context import Context, Position, Step
 from perdure.schemas.control import ModelRequest, ModelStep, StepKey, WaitReason
@@ -98,9 +102,22 @@ class Scene:
 
         return await self.store.write(book)
 
-    async def pay_in_vain(self, purpose: str, target: Target, used: Usage | None) -> None:
-        if used:
-            await self.pay(purpose, target, used, lambda _: None)
+    async def pay_in_vain(self, purpose: str, target: Target, used: Usage) -> None:
+        await self.pay(purpose, target, used, lambda _: None)
+
+    async def call(
+        self, client: ModelClient, route: Route, prompt: Prompt, purpose: str, on_text: OnText | None = None
+    ) -> AssistantMessage:
+        """A call that fails or is stopped is booked here. One that succeeds is booked with its result."""
+        wasted = partial(self.pay_in_vain, purpose, route.target)
+        return await client.complete(
+            route,
+            prompt,
+            purpose=purpose,
+            max_output=self.request.max_output,
+            on_text=on_text,
+            on_waste=wasted,
+        )
 
     def replace_context(self, db: Connection, context: Context) -> bool:
         return contexts.replace(db, self.key.session, self.conversation.version, context)

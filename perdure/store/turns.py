@@ -127,6 +127,7 @@ def abandon(db: Connection, key: StepKey, outcome: Outcome, *, if_at_step: int |
     turn = find(db, key.session, key.turn) if hold(db, key, even_if_stopping=True) else None
     if turn is None or if_at_step not in (None, turn.step):
         return None
+    assert outcome.status != "answered"
     last = key.at(turn.step)
     reply, *_ = transcript.reply_and_result(db, last)
     answered = transcript.answered_calls(db, last)
@@ -136,7 +137,9 @@ def abandon(db: Connection, key: StepKey, outcome: Outcome, *, if_at_step: int |
             result = ToolResult(call_id=call.id, name=call.name, content=text, failed=True)
             transcript.append(db, key.at(turn.step, number), result)
     # Without this, the model takes up the abandoned request along with the next one.
-    note = AssistantMessage(content=f"[This turn ended unfinished: {outcome.status}.]")
+    note = AssistantMessage(
+        content=f"[This turn ended unfinished: {outcome.status}.]", stands_for=outcome.status
+    )
     transcript.append(db, key.at(turn.step + 1), note)
     return _close(db, key, outcome)
 

@@ -35,6 +35,7 @@ class _Send(BaseModel):
     umask: int = Field(ge=0, le=0o777)
     shell: dict[str, str]
     settings: dict[str, str]
+    piped_from: int | None = None
     images: list[str] = []
     model: str | None = None
     detach: bool = False
@@ -96,6 +97,7 @@ class CommandRoutes:
             setting_variables=body.settings,
             workspace=body.workspace,
             umask=body.umask,
+            piped_from=body.piped_from,
             images=body.images,
             model=body.model,
             followed=not body.detach,

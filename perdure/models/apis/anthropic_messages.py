@@ -15,6 +15,7 @@ from perdure.models.apis.base import (
     is_own,
     splice,
     user_text,
+    while_it_flows,
     wire_calls,
 )
 from perdure.models.draft import Draft, Ending
@@ -104,8 +105,8 @@ class AnthropicApi:
                 stream=True,
                 stream_cls=anthropic.AsyncStream[object],
             ) as events:
-                async for event in events:
-                    reader.take(cast(Json, event))
+                async for event in while_it_flows(events, target):
+                    reader.take(event)
         except anthropic.APIStatusError as error:
             # An error inside a stream comes with the stream's own 200.
             status = error.status_code if error.status_code >= 400 else None

@@ -1,14 +1,16 @@
 """What a wire protocol implements, and the rules that all of them share."""
 
+import asyncio
 import hashlib
 import re
-from collections.abc import Sequence
+from collections.abc import AsyncIterable, AsyncIterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 from pydantic_core import from_json, to_json
 
 from perdure.models.draft import Draft
+from perdure.models.failures import Failure, ModelError
 from perdure.models.health import Route
 from perdure.models.targets import Target
 from perdure.schemas.context import Step
@@ -17,6 +19,7 @@ from perdure.schemas.messages import AssistantMessage, ToolCall, UserMessage
 Json = dict[str, Any]
 
 CONNECT_SECONDS = 10
+_MAX_EVENTS = 500_000
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,21 @@ class Api(Protocol):
         """Raises ModelError."""
 
     async def aclose(self) -> None: ...
+
+
+async def while_it_flows(events: AsyncIterable[object], target: Target) -> AsyncIterator[Json]:
+    """The socket's own timeout is not enough: keep-alive comments reset it."""
+    iterator = aiter(events)
+    for _ in range(_MAX_EVENTS):
+        try:
+            async with asyncio.timeout(target.timeout):
+                event = await anext(iterator)
+        except StopAsyncIteration:
+            return
+        except TimeoutError:
+            raise ModelError(Failure.OUTAGE, f"The provider at {target.endpoint} stalled.") from None
+        yield cast(Json, event)
+    raise ModelError(Failure.REFUSED, "The model's reply has no end: set `max_output_tokens` under `models`.")
 
 
 def splice(head: Json, name: str, items: bytes, tail: Json) -> bytes:

@@ -1,13 +1,13 @@
 """Streams a request through the `openai` client, for both of its APIs."""
 
 from collections.abc import AsyncIterator, Callable
-from typing import Any, cast
+from typing import Any
 
 import aiohttp
 import openai
 from cachetools import LRUCache
 
-from perdure.models.apis.base import CONNECT_SECONDS, Json
+from perdure.models.apis.base import CONNECT_SECONDS, Json, while_it_flows
 from perdure.models.failures import Failure, ModelError, classify, unreachable
 from perdure.models.health import Route
 
@@ -42,9 +42,9 @@ class OpenAITransport:
             async with await self._client(route).post(
                 path, content=body, options=options, cast_to=object, stream=True, stream_cls=_Events
             ) as events:
-                async for event in events:
+                async for event in while_it_flows(events, target):
                     count += 1
-                    on_event(cast(Json, event))
+                    on_event(event)
         except openai.APIStatusError as error:
             raise classify(target, error.status_code, error.body, error.response.headers) from None
         except (openai.APIConnectionError, aiohttp.ClientError) as error:

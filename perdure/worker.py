@@ -42,7 +42,7 @@ async def build_worker(
             workflows=[SessionWorkflow],
             activities=[turns.next_turn, turns.end_turn, model.call_model, model.compact, tools.run_tool],
             interceptors=[ActivityBoundary()],
-            # The sandbox adds 15 ms or more to the start of every run. The replay tests use it instead.
+            # The sandbox slows the start of every run. The replay tests use it instead.
             workflow_runner=UnsandboxedWorkflowRunner(),
             build_id=__version__,  # The default hashes every loaded module.
             # Activities wait far more than they work.

@@ -7,6 +7,7 @@ import pytest
 
 from perdure.context.constraints import constraints_in, within
 from perdure.testing import Reply, call, calls
+from tests.harness import wait_for
 from tests.shell import error, in_turn
 
 FILLER = "Some ordinary words about the work at hand. "
@@ -177,6 +178,22 @@ def test_a_failed_summary_is_retried_smaller_and_leaves_the_history_whole(shell,
     script.summary = Chat().summary
     shell.ask()
     assert model.overflows == 0
+
+
+def test_a_kill_during_a_summary_loses_nothing(install):
+    script = Chat()
+    script.summary = in_turn(Reply("Never arrives.", delay=600), then=Reply("The gist."))
+    install.model.script, install.model.window = script, 8192
+    install.environment["PERDURE_CONTEXT_WINDOW"] = "8192"
+    texts = [f"Part {number}. {FILLER * 200}" for number in range(3)]
+    for text in texts:
+        install.ok("run", "--detach", "-s", "long", text)
+    wait_for(lambda: of_purpose(install.model, "summary"))
+    install.kill(worker=True, server=True)
+    install.serve()
+    wait_for(lambda: len(install.answers("long")) == len(texts))
+    assert [request.prompt for request in of_purpose(install.model, "turn")] == texts
+    assert "The gist." in install.model.requests[-1].texts[0] and install.model.overflows == 0
 
 
 def test_a_rambling_summary_is_capped(shell):

@@ -84,6 +84,12 @@ def test_a_fallback_can_take_over_in_mid_turn(shell, kind):
     assert [request.step for request in fallback.requests] == [2, 3]
 
 
+def test_a_session_with_its_own_model_does_not_need_the_main_ones_key(shell):
+    shell.ask(model=shell.provider().ref)
+    shell.set(model="m@deepseek")
+    assert shell.ask() == "Done."
+
+
 def test_reasoning_content_is_replayed_and_blank_where_there_was_none(shell):
     model = shell.provider(
         [thinking_task()[0], echo("c"), Reply("Done.")], vendor="deepseek", name="deepseek-x"

@@ -81,6 +81,7 @@ def test_other_programs_variables_are_left_alone(load):
         ({"config": b"model: a\nmodel: b"}, "set twice"),
         ({"config": b"model:x"}, "a space after each colon"),
         ({"config": b"model: x\n\tport: 1"}, "not valid YAML on line 2"),
+        ({"config": "model:\xa0x\nport: 1".encode()}, "no-break spaces"),
         ({"config": b"[" * 5000}, "not valid YAML"),
         ({"config": "model: x".encode("utf-16")}, "not UTF-8"),
         ({"dotenv": b"A=1\nOPENAI_API_KEY: x"}, "Line 2 of .* is not of the form"),

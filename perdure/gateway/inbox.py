@@ -6,6 +6,7 @@ import secrets
 import socket
 import time
 from collections.abc import AsyncGenerator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from pydantic_core import to_json
 from perdure.bus import Bus
 from perdure.environments.local import LocalEnvironment
 from perdure.environments.shell import UMASK, command_variables
-from perdure.errors import UnavailableError, UsageError
+from perdure.errors import SettingsError, UnavailableError, UsageError
 from perdure.gateway.images import check_image
 from perdure.gateway.signals import Signals
 from perdure.home import Home
@@ -65,10 +66,7 @@ class Inbox:
         """When this returns, the message is on disk and will be answered."""
         submission = self._submission(incoming)
         variables = incoming.setting_variables
-        settings, model = self.settings.for_shell(variables), incoming.model
-        if incoming.session and not (model or settings.model):
-            model = await self.store.read(sessions.model_of, incoming.sender, incoming.session)
-        lineup(settings, model)  # Refuses now what could not run.
+        await self._require_a_model(variables, incoming.sender, incoming.session, incoming.model)
         if incoming.followed:
             self.bus.reserve(submission.id)
         if variables is not None:
@@ -105,10 +103,10 @@ class Inbox:
         """A follower's variables serve a turn that has lost its own to a restart, or is stuck with them."""
         turn = await self.store.read(inbox.turn_of, message)
         stuck = turn and turn.waiting and turn.waiting.settings_could_help
-        if self.settings.for_shell(variables).model and (
-            stuck or not self.settings.remembers(message.message_id)
-        ):
-            self.settings.remember(message.message_id, variables)
+        if stuck or not self.settings.remembers(message.message_id):
+            with suppress(SettingsError):  # A shell with no model can still watch.
+                await self._require_a_model(variables, message.session.owner, message.session.name)
+                self.settings.remember(message.message_id, variables)
         await self.look_again(message)
 
     async def look_again(self, message: Receipt) -> None:
@@ -136,6 +134,14 @@ class Inbox:
         await self.store.flush_deleted()
         if turn:
             self.signals.send_soon(self.signals.interrupt(session, turn.number))
+
+    async def _require_a_model(
+        self, variables: Mapping[str, str] | None, owner: str, session: str | None, model: str | None = None
+    ) -> None:
+        """Refuse now what could not run."""
+        if session and not model:
+            model = await self.store.read(sessions.model_of, owner, session)
+        lineup(self.settings.for_shell(variables), model)
 
     async def _from_the_store(self, message: Receipt) -> Event | None:
         try:

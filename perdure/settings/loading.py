@@ -49,7 +49,8 @@ def compose_config(text: str, path: Path) -> yaml.MappingNode | None:
     except (yaml.YAMLError, RecursionError) as error:
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", "unreadable text")
         line = f" on line {mark.line + 1}" if mark else ""
-        raise SettingsError(f"{path} is not valid YAML{line}: {problem}.") from None
+        unseen = "; it has no-break spaces, which YAML does not take for spaces" * ("\xa0" in text)
+        raise SettingsError(f"{path} is not valid YAML{line}: {problem}{unseen}.") from None
     if root is None or root.tag.endswith(":null"):
         return None
     if not isinstance(root, yaml.MappingNode):

@@ -21,6 +21,7 @@ _INSERT = insert(sessions)
 _BY_NAME = select(*REF_COLUMNS).where(
     sessions.c.owner == bindparam("owner"), sessions.c.name == bindparam("name")
 )
+_MODEL_BY_NAME = _BY_NAME.with_only_columns(sessions.c.model)
 _LOCK = update(sessions).where(sessions.c.id == bindparam("session")).values(updated_at=bindparam("now"))
 _STANDING = select(sessions.c.owner, sessions.c.model, sessions.c.context_version).where(
     sessions.c.id == bindparam("session")
@@ -72,9 +73,7 @@ def standing(db: Connection, session_id: str) -> Standing | None:
 
 
 def model_of(db: Connection, owner: str, name: str) -> str | None:
-    found: str | None = db.scalar(
-        select(sessions.c.model).where(sessions.c.owner == owner, sessions.c.name == name)
-    )
+    found: str | None = db.scalar(_MODEL_BY_NAME, {"owner": owner, "name": name})
     return found
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from aiohttp import web
 from pydantic import BaseModel, Field
 
-from perdure.errors import SettingsError
+from perdure.errors import SettingsError, UsageError
 from perdure.gateway.http.wire import CALLER, json_response, parse_body, parse_query
 from perdure.gateway.inbox import Inbox, check_name
 from perdure.models import catalogue
@@ -86,7 +86,7 @@ class ModelRoutes:
     async def usage(self, request: web.Request) -> web.Response:
         query, store, user = parse_query(request, _UsageQuery), self.inbox.store, request[CALLER]
         if query.by == "step" and query.session is None:
-            raise SettingsError("Usage by step needs a session.")
+            raise UsageError("Usage by step needs a session.")
         name = query.session and check_name("session name", query.session)
         session_id = (await store.read(sessions.get, user, name)).id if name else None
         since = (date.today() - timedelta(days=query.days - 1)).isoformat()

@@ -67,9 +67,12 @@ def test_a_command_that_kills_the_worker_is_not_run_again(install):
 
 def test_a_command_that_dies_with_the_worker_is_reported_as_unknown(install):
     pid = install.serve().pid
-    command = f"echo once >> ran; echo partial; kill -9 {pid} 0"  # As in a power cut.
+    command = f"echo once >> ran; echo partial; {until_exists('go')}; kill -9 {pid} 0"  # As in a power cut.
     install.model.script = [call("terminal", command=command), Reply("Done.")]
-    assert install.ok("run", "Go.") == "Done.\n"
+    run = install.start("run", "Go.")
+    wait_for(lambda: any(map(lines, install.home.spool.glob("*/*/output"))))
+    (install.workspace / "go").touch()
+    assert run.communicate(timeout=PATIENCE)[0] == "Done.\n"
     assert lines(install.workspace / "ran") == ["once"]
     [result] = install.model.requests[-1].results
     assert result.startswith("partial\n") and "outcome is unknown" in result

@@ -61,7 +61,7 @@ class Workloads:
     async def step_ms(self, agent: Agent, http: aiohttp.ClientSession, kind: str) -> float:
         """From one model request to the next, which includes the scripted model's own time."""
         gaps = []
-        for _ in range(5):
+        for _ in range(20):  # Long enough to outlast a burst of noise on a shared machine.
             task = self._task(kind)
             for step in range(1, STEPS + 1):
                 (self._files / f"{task}-{step}.txt").write_text(

@@ -38,7 +38,7 @@ class Conversation:
         """Those not yet summarised, as stored."""
         self.up_to: Position = (0, 0)
         self.loops = loops.LoopWatch()
-        self.latest_reply_by: dict[str | None, tuple[AssistantMessage, Step]] = {}
+        self._latest_reply_by: dict[str | None, tuple[AssistantMessage, Step]] = {}
         self.summary_failed_at_tokens = 0
         self.characters = 0
         self._system = system
@@ -58,7 +58,7 @@ class Conversation:
             first = step.messages[0]
             self.characters += sum(len(message.content) for message in step.messages)
             if isinstance(first, AssistantMessage):
-                self.latest_reply_by[first.model] = first, step
+                self._latest_reply_by[first.model] = first, step
                 self.characters += len(first.reasoning) + sum(len(call.arguments) for call in first.calls)
             elif isinstance(first, UserMessage):
                 self.characters += sum(map(len, first.images))
@@ -92,13 +92,17 @@ class Conversation:
 
     def tokens(self, target: Target, weight: int) -> int:
         """Scaled from the provider's own count of the last request, so that no tokeniser is needed."""
-        reply, step = self.latest_reply_by.get(target.ref, (None, None))
+        reply, _ = self._latest_reply_by.get(target.ref, (None, None))
         rate = reply.usage.prompt_tokens / reply.request_bytes if reply and not reply.usage.estimated else 0
-        if not (reply and step) or rate < PLAUSIBLE_RATE:
+        if reply is None or rate < PLAUSIBLE_RATE:
             return int(weight * _CAUTIOUS_RATE)
-        # After a compaction the text is not the text that was counted.
-        counted = min(weight, reply.request_bytes) if step.position >= self.context.unsealed_before else 0
+        counted = min(weight, reply.request_bytes) if self.reply_being_extended(target) else 0
         return int(counted * max(rate, _LOWEST_RATE) + (weight - counted) * max(rate, _CAUTIOUS_RATE))
+
+    def reply_being_extended(self, target: Target) -> tuple[AssistantMessage, Step] | None:
+        """The target's latest reply, unless what led up to it has since been changed by a compaction."""
+        latest = self._latest_reply_by.get(target.ref)
+        return latest if latest and latest[1].position >= self.context.unsealed_before else None
 
     @staticmethod
     def _preface(context: Context, steps: Sequence[Step]) -> list[Step]:

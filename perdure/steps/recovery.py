@@ -43,7 +43,7 @@ async def recover(
         client.health.learn(route.target, error)
         return scene.again(compact=True, must_shrink=True, overflows=request.overflows + 1)
     if failure is Failure.SEALED and scene.conversation.context.unsigned_before < now:
-        return await _change_context(scene, unsealed_before=now, unsigned_before=now)
+        return await _change_context(scene, unsigned_before=now)
     if adjusted := adjust(scene, client.health, route.target, error):
         return adjusted
     if failure is Failure.FILTERED:
@@ -68,7 +68,7 @@ def adjust(scene: Scene, health: Health, target: Target, error: ModelError) -> M
 
 
 async def _change_context(scene: Scene, **changes: object) -> ModelStep:
-    changes.setdefault("unsealed_before", scene.key.position)
+    changes["unsealed_before"] = scene.key.position  # Any change to the past breaks the seals.
     await scene.store.write(scene.replace_context, scene.conversation.context.model_copy(update=changes))
     return scene.again()
 

@@ -141,16 +141,13 @@ def _seems_truncated(scene: Scene, target: Target, answer: AssistantMessage) -> 
     counted, sent = answer.usage.prompt_tokens, answer.request_bytes
     if answer.usage.estimated or sent < _SMALLEST_TRUNCATED_PROMPT:
         return False
-    last, step = scene.conversation.latest_reply_by.get(target.ref, (None, None))
-    comparable = (
-        step
-        and step.position >= scene.conversation.context.unsealed_before
-        and last
-        and not last.usage.estimated
-    )
-    stuck = last and comparable and sent > last.request_bytes * 1.2 and counted <= last.usage.prompt_tokens
+    if counted < sent * PLAUSIBLE_RATE:
+        return True
+    last, _ = scene.conversation.reply_being_extended(target) or (None, None)
     # Reasoning that is replayed and not counted would look the same.
-    return bool(counted < sent * PLAUSIBLE_RATE or (stuck and last and not (last.reasoning or last.sealed)))
+    if last is None or last.usage.estimated or last.reasoning or last.sealed:
+        return False
+    return sent > last.request_bytes * 1.2 and counted <= last.usage.prompt_tokens
 
 
 def _too_long(scene: Scene, target: Target, prompt: Prompt) -> str:

@@ -43,11 +43,11 @@ def is_cheaper(cheap: Target, main: Target, conversation: Conversation, weight: 
 
 
 def _likely_cost(target: Target, conversation: Conversation, weight: int) -> float | None:
-    reply, step = conversation.latest_reply_by.get(target.ref, (None, None))
-    unchanged = step and step.position >= conversation.context.unsealed_before
-    warm = reply and step and unchanged and time.time() - step.stored_at < target.cache_seconds
-    tokens = conversation.tokens(target, weight)
-    cached = reply.usage.prompt_tokens if reply and warm else 0
+    tokens, cached = conversation.tokens(target, weight), 0
+    if latest := conversation.reply_being_extended(target):
+        reply, step = latest
+        if time.time() - step.stored_at < target.cache_seconds:
+            cached = reply.usage.prompt_tokens
     return target.listing.cost(
         Usage(prompt_tokens=tokens, cached_tokens=cached, completion_tokens=_TYPICAL_ANSWER_TOKENS)
     )

@@ -8,6 +8,7 @@ import httpx2
 from cachetools import LRUCache
 
 from perdure.models.apis.base import (
+    CACHE_HERE,
     CONNECT_SECONDS,
     Json,
     Prompt,
@@ -25,7 +26,6 @@ from perdure.models.targets import Target
 from perdure.schemas.context import Step
 from perdure.schemas.messages import AssistantMessage, ToolResult, Usage, UserMessage
 
-_CACHE_HERE = {"type": "ephemeral"}
 _USUAL_MAX_OUTPUT = 32_000
 _ENDINGS: dict[str, Ending] = {
     "max_tokens": "cut off",
@@ -71,7 +71,7 @@ class AnthropicApi:
 
     def body(self, target: Target, prompt: Prompt, max_output: int | None) -> bytes:
         # One breakpoint stays on the system prompt. The top-level one follows the last message.
-        cache = {"cache_control": _CACHE_HERE} if target.dialect.cache_control else {}
+        cache = {"cache_control": CACHE_HERE} if target.dialect.cache_control else {}
         head = {
             "model": target.name,
             "stream": True,

@@ -18,6 +18,7 @@ from perdure.schemas.messages import AssistantMessage, ToolCall, UserMessage
 
 Json = dict[str, Any]
 
+CACHE_HERE = {"type": "ephemeral"}
 CONNECT_SECONDS = 10
 _MAX_EVENTS = 500_000
 

@@ -2,7 +2,7 @@
 
 from pydantic_core import to_json
 
-from perdure.models.apis.base import Json, Prompt, images, is_own, splice, user_text, wire_calls
+from perdure.models.apis.base import CACHE_HERE, Json, Prompt, images, is_own, splice, user_text, wire_calls
 from perdure.models.apis.chat_stream import ChatStream
 from perdure.models.apis.openai_transport import OpenAITransport
 from perdure.models.draft import Draft
@@ -11,7 +11,6 @@ from perdure.models.targets import Target
 from perdure.schemas.context import Step
 from perdure.schemas.messages import AssistantMessage, ToolCall, UserMessage
 
-_CACHE_HERE = {"type": "ephemeral"}
 _NO_SIGNATURE = {"google": {"thought_signature": "skip_thought_signature_validator"}}
 
 
@@ -42,13 +41,13 @@ class ChatApi:
     def body(self, target: Target, prompt: Prompt, max_output: int | None) -> bytes:
         dialect = target.dialect
         # One breakpoint stays on the system prompt. The top-level one follows the last message.
-        marked = [{"type": "text", "text": prompt.system, "cache_control": _CACHE_HERE}]
+        marked = [{"type": "text", "text": prompt.system, "cache_control": CACHE_HERE}]
         system = to_json({"role": "system", "content": marked if dialect.cache_control else prompt.system})
         head = {
             "model": target.name,
             "stream": True,
             "stream_options": {"include_usage": True} if dialect.stream_usage else None,
-            "cache_control": _CACHE_HERE if dialect.cache_control else None,
+            "cache_control": CACHE_HERE if dialect.cache_control else None,
             "tools": [{"type": "function", "function": tool} for tool in prompt.tools],
         }
         tail = {

@@ -23,6 +23,8 @@ dynamic_config:
   system.enableActivityEagerExecution: true
   # At the default of 20 polls a second, every workflow task waits about 50 ms.
   history.transferProcessorMaxPollRPS: 2000
+  # When steps wait for a worker, users take turns.
+  matching.enableFairness: true
   # Short histories replay quickly when a restarted worker picks up many sessions at once.
   limit.historyCount.suggestContinueAsNew: 1024
   frontend.enableServerVersionCheck: false

@@ -1,4 +1,4 @@
-"""Live events within one process. They are a preview: what counts is in the store."""
+"""Live events. They are a preview: what counts is in the store."""
 
 import asyncio
 from collections.abc import Iterator
@@ -16,12 +16,24 @@ class Bus:
     def __init__(self) -> None:
         self._listeners: dict[str, list[asyncio.Queue[Event]]] = {}
         self._reserved: TTLCache[str, asyncio.Queue[Event]] = TTLCache(1000, _RESERVED_SECONDS)
+        self.outgoing: asyncio.Queue[Event] | None = None
+        """Set by the relay, if there may be listeners in other processes."""
+
+    @property
+    def audience(self) -> int:
+        return len(self._listeners)
 
     def reserve(self, message_id: str) -> None:
         """Keep the message's events for its sender, who begins to listen a moment after sending."""
         self._reserved[message_id] = asyncio.Queue(_BACKLOG)
 
     def publish(self, event: Event) -> None:
+        self.deliver(event)
+        if self.outgoing and not self.outgoing.full():
+            self.outgoing.put_nowait(event)
+
+    def deliver(self, event: Event) -> None:
+        """To this process's listeners."""
         for listener in filter(
             None, [self._reserved.get(event.message_id), *self._listeners.get(event.message_id, ())]
         ):

@@ -1,14 +1,18 @@
 """Workspace checkpoints: a snapshot before a turn's first effect, and one when it ends or waits."""
 
+import asyncio
 import logging
-from collections.abc import Sequence
+import time
 from dataclasses import dataclass
+from typing import NoReturn
 
-from perdure.environments.base import EnvironmentFor, FileHistory, Span
-from perdure.errors import CheckpointError
+from perdure.environments.base import EnvironmentFor, FileHistory
+from perdure.environments.local_history import LocalHistory
+from perdure.errors import CheckpointError, UnavailableError
+from perdure.home import Home
 from perdure.schemas.control import StepKey
+from perdure.settings.live import LiveSettings
 from perdure.store import checkpoints
-from perdure.store.checkpoints import Checkpoint
 from perdure.store.database import Store
 from perdure.store.sessions import Standing
 
@@ -38,7 +42,14 @@ class Checkpointer:
                 after = None
             await self.store.write(checkpoints.seal, session.ref.id, after)
 
-    async def spans(self, session: Standing, chosen: Sequence[Checkpoint]) -> list[Span]:
-        """An open one is taken up to now."""
-        now = await self.history(session).snapshot() if any(each.after is None for each in chosen) else 0
-        return [(each.before, now if each.after is None else each.after) for each in chosen]
+
+async def expire_checkpoints(home: Home, store: Store, settings: LiveSettings) -> NoReturn:
+    while True:
+        try:
+            oldest = time.time() - settings.last_valid.checkpoints.keep_days * 86_400
+            for workspace in await store.write(checkpoints.expire, home.host, oldest):
+                spans = await store.read(checkpoints.in_workspace, home.host, workspace)
+                await LocalHistory.of(home, workspace).prune(spans)
+        except (UnavailableError, CheckpointError) as error:
+            logger.warning("%s", error)
+        await asyncio.sleep(3600)

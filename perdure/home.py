@@ -6,8 +6,10 @@ Every command imports this, so it sticks to the standard library.
 import fcntl
 import json
 import os
+import re
 import secrets
 from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, Self
 
@@ -40,6 +42,7 @@ class Home:
         self.mirror_lock = path / "mirror.lock"
         self.mirror_mark = path / "mirror"
         """Names the store whose documents the home's files are."""
+        self.host_file = path / "host"
         self.unit = path / "unit"
         """A link to the unit that starts the service with the machine."""
         self.gateways = path / "gateways"
@@ -60,6 +63,24 @@ class Home:
                 folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         except OSError as error:
             raise SettingsError(f"Cannot use {self.path} as the home: {error.strerror}.") from None
+
+    @cached_property
+    def host(self) -> str:
+        """The name under which this home's workers run sessions. It outlives a container's own."""
+        with self.host_file.open("a+", encoding="utf-8-sig") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            file.seek(0)
+            if not (name := file.read().strip()):
+                machine = re.sub(r"[^a-z0-9]+", "-", os.uname().nodename.lower().partition(".")[0])
+                self.host_file.write_text(name := f"{machine[:24]}-{secrets.token_hex(2)}")
+        if not re.fullmatch(r"[\w.-]{1,64}", name, re.ASCII):
+            raise SettingsError(f"{self.host_file} must hold 1 to 64 letters, digits and the marks _ . -")
+        return name
+
+    def rename_host(self, name: str) -> None:
+        if name != self.host:
+            write_privately(self.host_file, name)
+            del self.host
 
     def generated_api_key(self) -> str:
         if not self._api_key.exists():

@@ -21,6 +21,8 @@ FOR_A_JOB = (
     "This session is one run of a scheduled job, and nobody is there to ask. Your final answer is delivered "
     f"for you, so make it the result itself. If there is nothing worth saying, answer only {SILENT}"
 )
+UNREAD_PROJECT = "\0project\0"
+"""Stands for the workspace's own files, until the host that has them fills them in."""
 _BRIEFING = "\n\n[From earlier work]\n"
 _IN_PRIVATE = "You are in a direct chat on {channel}, where your final answer is posted."
 _IN_A_GROUP = (
@@ -35,8 +37,15 @@ def for_chat(place: Place) -> str:
 
 def system_prompt(workspace: str, files: ContextFiles, instructions: Sequence[str] = ()) -> str:
     place = f"Your workspace is {workspace} on {platform.system()}. Relative paths and commands start there."
-    project = [f"The workspace's {name} gives its conventions:\n{text}" for name, text in files.project]
-    return "\n\n".join(filter(None, [_IDENTITY, files.soul, place, *project, *instructions]))
+    return "\n\n".join(filter(None, [_IDENTITY, files.soul, place + of_project(files), *instructions]))
+
+
+def of_project(files: ContextFiles) -> str:
+    if files.project is None:
+        return UNREAD_PROJECT
+    return "".join(
+        f"\n\nThe workspace's {name} gives its conventions:\n{text}" for name, text in files.project
+    )
 
 
 def for_subagent(parents: str) -> str:

@@ -3,7 +3,6 @@
 import asyncio
 import os
 from contextlib import closing
-from functools import partial
 
 import pytest
 from alembic.autogenerate import compare_metadata
@@ -12,9 +11,9 @@ from sqlalchemy import text
 from sqlalchemy.exc import DBAPIError
 
 from perdure.bus import Bus
-from perdure.environments.local import LocalEnvironment
 from perdure.errors import NotFoundError, SettingsError
 from perdure.home import Home
+from perdure.hosts.directory import Hosts
 from perdure.library.shelf import Library
 from perdure.schemas.control import StepKey
 from perdure.schemas.messages import AssistantMessage, ToolCall, UserMessage
@@ -53,7 +52,7 @@ def workspace(tmp_path):
 
 
 async def open_turn(store, workspace):
-    place = Workspace(path=str(workspace), host="", variables={"PATH": os.environ["PATH"]})
+    place = Workspace(path=str(workspace), host="here", variables={"PATH": os.environ["PATH"]})
     session = NewSession(name="s", channel="test", workspace=place, prompt="")
     message = UserMessage(content="Go.")
     submission = Submission(
@@ -65,7 +64,7 @@ async def open_turn(store, workspace):
         fingerprint="",
     )
     receipt = await store.write(inbox.accept, submission)
-    await store.write(intake.agenda, receipt.session.id, "run")
+    await store.write(intake.agenda, receipt.session.id, "run", "here")
     return StepKey(session=receipt.session.id, turn=1, step=1)
 
 
@@ -84,7 +83,8 @@ class Gate:
     """A store that holds one attempt just before or after a given write."""
 
     def __init__(self, store, change, when):
-        self.read, self._store, self._at = store.read, store, (change, when)
+        self.read, self.is_shared = store.read, store.is_shared
+        self._store, self._at = store, (change, when)
         self.reached, self.open = asyncio.Event(), asyncio.Event()
 
     async def write(self, change, *arguments):
@@ -103,8 +103,10 @@ def runner(store, workspace, *extra_tools):
     home = Home(workspace.parent / "home")
     registry = Registry([*BUILTIN_TOOLS, *extra_tools])
     live = LiveSettings(home, {})
-    parts = partial(LocalEnvironment, home), Confiner(home, store, live), ApprovalGate(store, None)
-    return ToolRunner(store, registry, live, Bus(), *parts, Library(home, store), None)
+    home.create()
+    home.rename_host("here")
+    parts = Confiner(home, store, live), ApprovalGate(store, None)
+    return ToolRunner(Hosts(home, store, None), registry, live, Bus(), *parts, Library(home, store), None)
 
 
 async def result_of(store, key):

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Container
 from typing import Any
 
 from temporalio import activity
@@ -17,13 +18,29 @@ HEARTBEAT_SECONDS = 1
 
 
 class ActivityBoundary(Interceptor):
+    def __init__(self) -> None:
+        self._running: dict[asyncio.Task[Any], str] = {}
+
     def intercept_activity(self, next: ActivityInboundInterceptor) -> ActivityInboundInterceptor:
-        return _Boundary(next)
+        return _Boundary(next, self._running)
+
+    def interrupt(self, names: Container[str] | None = None) -> None:
+        """Those that are running, or those by these names. Temporal hands them to the next worker."""
+        for task, name in self._running.items():
+            if names is None or name in names:
+                task.cancel()
 
 
 class _Boundary(ActivityInboundInterceptor):
+    def __init__(self, next: ActivityInboundInterceptor, running: dict[asyncio.Task[Any], str]) -> None:
+        super().__init__(next)
+        self._running = running
+
     async def execute_activity(self, input: ExecuteActivityInput) -> Any:
-        heartbeats = None if activity.info().is_local else asyncio.create_task(_heartbeat())
+        info, task = activity.info(), asyncio.current_task()
+        assert task is not None
+        heartbeats = None if info.is_local else asyncio.create_task(_heartbeat())
+        self._running[task] = info.activity_type
         try:
             return await super().execute_activity(input)
         except UnavailableError as error:
@@ -31,11 +48,12 @@ class _Boundary(ActivityInboundInterceptor):
             raise ApplicationError("The store is unavailable", type=UNAVAILABLE, non_retryable=True) from None
         except Exception as error:
             # Any message may quote a conversation, so only the type's name goes into the history.
-            logger.exception("Activity %s failed", activity.info().activity_type)
+            logger.exception("Activity %s failed", info.activity_type)
             raise ApplicationError(
                 "See the worker's log", type=type(error).__name__, non_retryable=True
             ) from None
         finally:
+            del self._running[task]
             if heartbeats:
                 heartbeats.cancel()
 

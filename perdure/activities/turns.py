@@ -10,15 +10,14 @@ from temporalio.service import RPCError, RPCStatusCode
 
 from perdure.bus import Bus
 from perdure.checkpoints import Checkpointer
-from perdure.environments.base import EnvironmentFor
 from perdure.environments.ending import end_commands
 from perdure.errors import UnavailableError
+from perdure.hosts.directory import Hosts
 from perdure.schemas.control import Activity, NextMove, OpenTurn, StepKey, TurnEnding
 from perdure.schemas.events import Finished
 from perdure.schemas.records import Outcome, Turn
 from perdure.settings.live import LiveSettings
 from perdure.store import endings, intake, ledger, sessions, stops, turns
-from perdure.store.database import Store
 from perdure.store.sessions import Standing
 
 _STOPPED_IN_TEMPORAL = Outcome(status="stopped", text="The turn was stopped from Temporal.")
@@ -28,16 +27,18 @@ _BROKEN = Outcome(status="failed", text="A step failed inside Perdure; the cause
 
 @dataclass
 class TurnActivities:
-    store: Store
+    hosts: Hosts
     settings: LiveSettings
     bus: Bus
-    environment_for: EnvironmentFor
+
+    def __post_init__(self) -> None:
+        self.store, self.environment_for = self.hosts.store, self.hosts.environment_for
 
     @activity.defn(name=Activity.NEXT_TURN.value)
     async def next_turn(self, session_id: str) -> NextMove:
         """The turn to work on and the step to go on from, whoever was working on it before."""
         run_id = activity.info().workflow_run_id or ""
-        while agenda := await self.store.write(intake.agenda, session_id, run_id):
+        while agenda := await self.store.write(intake.agenda, session_id, run_id, self.hosts.home.host):
             session, turn = agenda.session, agenda.turn
             if agenda.left_by:
                 if await _was_ended_by_a_person(agenda.left_by):
@@ -63,9 +64,11 @@ class TurnActivities:
     async def end_turn(self, ending: TurnEnding) -> None:
         session = await self.store.read(sessions.standing, ending.session)
         turn = await self.store.read(turns.open_turn, ending.session)
-        if session and ending.broken_turn is None:
+        if not (session and self.hosts.has(session.workspace)):
+            return
+        if ending.broken_turn is None:
             await self._stop(session)
-        elif session and turn and turn.number == ending.broken_turn:
+        elif turn and turn.number == ending.broken_turn:
             await self._abandon(session, turn, _BROKEN)
 
     async def _stop(self, session: Standing) -> None:

@@ -13,6 +13,7 @@ from perdure.cli import (
     demo,
     doctor,
     events,
+    hosts,
     memory,
     models,
     pairing,
@@ -46,6 +47,7 @@ app.add_typer(units.app, name="service")
 app.add_typer(approvals.app, name="approvals")
 app.add_typer(users.app, name="users")
 app.add_typer(pairing.app, name="pairing")
+app.add_typer(hosts.app, name="hosts")
 app.add_typer(users.credentials, name="credentials")
 
 

@@ -50,7 +50,7 @@ def _spawn(home: Home, environment: Mapping[str, str]) -> subprocess.Popen[bytes
 
 
 def stop_service(home: Home, service: ServiceRecord) -> None:
-    for number in (signal.SIGTERM, signal.SIGKILL):
+    for number in (signal.SIGINT, signal.SIGKILL):  # SIGTERM would wait for the steps in hand.
         with suppress(ProcessLookupError):
             os.kill(service.pid, number)
         deadline = time.monotonic() + _STOP_SECONDS

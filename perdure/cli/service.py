@@ -69,7 +69,7 @@ def status(as_json: AsJson = False) -> None:
     ready = service if service and service.url else None
     temporal = dict((ready and ready.temporal) or dict.fromkeys(["address", "namespace", "ui", "pid"]))
     work = (ready and Client().ask_if_running(ready, "/api/tasks")) or dict.fromkeys(
-        ["tasks", "undelivered", "failing_jobs", "channels"]
+        ["tasks", "undelivered", "failing_jobs", "hosts_away", "channels"]
     )
     if as_json:
         where = {"pid": service and service.pid, "url": ready and ready.url, "temporal": temporal}
@@ -106,9 +106,9 @@ def _describe(work: Json) -> str:
         "The job {name} of {owner} has failed {failures} time(s) in a row, and is {state}.\n".format(**job)
         for job in work["failing_jobs"]
     )
-    return (
-        "\n" + (task_tree.draw(tasks[:_TASKS_SHOWN]) or "No task is open.\n") + more + undelivered + failing
-    )
+    away = "".join(f"The host {name} is away, and its sessions wait for it.\n" for name in work["hosts_away"])
+    trees = task_tree.draw(tasks[:_TASKS_SHOWN]) or "No task is open.\n"
+    return f"\n{trees}{more}{undelivered}{failing}{away}"
 
 
 def ui() -> None:

@@ -42,14 +42,14 @@ class Conversation:
         self._latest_reply_by: dict[str | None, tuple[AssistantMessage, Step]] = {}
         self.summary_failed_at_tokens = 0
         self.characters = 0
-        self._system = system
+        self.system = system
         self._tools: Sequence[Json] = []
         self._fixed_weight = 0
         self._encoded: dict[object, Encoded] = {}
 
     def offer(self, tools: Sequence[Json]) -> None:
         if tools is not self._tools:
-            self._tools, self._fixed_weight = tools, len(to_json([self._system, tools]))
+            self._tools, self._fixed_weight = tools, len(to_json([self.system, tools]))
 
     def extend(self, steps: Sequence[Step], up_to: Position, *, warn_of_loops: bool) -> None:
         for step in steps:
@@ -79,7 +79,7 @@ class Conversation:
         done = self._encoded[form] = Encoded(
             b",".join(filter(None, [done.items, new.items])), done.weight + new.weight, len(self.steps)
         )
-        system = "\n\n".join(filter(None, [self._system, target.guidance]))
+        system = "\n\n".join(filter(None, [self.system, target.guidance]))
         weight = self._fixed_weight + len(target.guidance) + done.weight
         return Prompt(system, self._tools, done.items, weight, self.tokens(target, weight), self.session_id)
 

@@ -1,16 +1,12 @@
-"""Showing, undoing and expiring what turns did to their workspace."""
+"""Showing and undoing what turns did to their workspace."""
 
-import asyncio
-import logging
-import time
 from collections.abc import Sequence
-from typing import NoReturn
 
 from sqlalchemy import Connection
 
-from perdure.environments.local_history import LocalHistory
-from perdure.errors import CheckpointError, NotFoundError, UnavailableError, UsageError
+from perdure.errors import NotFoundError, UsageError
 from perdure.gateway.inbox import Inbox
+from perdure.hosts.chores import Diff, Restore
 from perdure.schemas.context import Position
 from perdure.schemas.tasks import Task
 from perdure.schemas.text import event
@@ -19,8 +15,6 @@ from perdure.store import inbox as inbox_rows
 from perdure.store.checkpoints import Checkpoint
 from perdure.store.sessions import Standing
 
-logger = logging.getLogger(__name__)
-
 
 async def diff(inbox: Inbox, session: Standing, turn: int | None, *, of_all: bool) -> str:
     """Of one turn, by default the last that changed anything."""
@@ -28,8 +22,8 @@ async def diff(inbox: Inbox, session: Standing, turn: int | None, *, of_all: boo
     in_effect = [each for each in every if not each.undone_at]
     turn = turn or max((each.turn for each in in_effect), default=0)
     chosen = in_effect if of_all else [each for each in every if each.turn == turn]
-    spans = await inbox.checkpointer.spans(session, chosen)
-    text = await inbox.checkpointer.history(session).diff(spans) if spans else ""
+    chore = Diff(workspace=session.workspace, spans=_spans(chosen))
+    text = await inbox.hosts.have_done(chore) if chosen else ""
     return text or f"{_nothing_on_record(inbox)}\n"
 
 
@@ -88,17 +82,9 @@ def _nothing_on_record(inbox: Inbox) -> str:
 async def _restore(
     inbox: Inbox, session: Standing, chosen: Sequence[Checkpoint], *, forwards: bool, force: bool
 ) -> str:
-    spans = await inbox.checkpointer.spans(session, chosen)
-    return await inbox.checkpointer.history(session).restore(spans, forwards=forwards, force=force)
+    chore = Restore(workspace=session.workspace, spans=_spans(chosen), forwards=forwards, force=force)
+    return await inbox.hosts.have_done(chore)
 
 
-async def expire_checkpoints(inbox: Inbox) -> NoReturn:
-    while True:
-        try:
-            oldest = time.time() - inbox.settings.last_valid.checkpoints.keep_days * 86_400
-            for workspace in await inbox.store.write(checkpoints.expire, oldest):
-                spans = await inbox.store.read(checkpoints.in_workspace, workspace)
-                await LocalHistory.of(inbox.home, workspace).prune(spans)
-        except (UnavailableError, CheckpointError) as error:
-            logger.warning("%s", error)
-        await asyncio.sleep(3600)
+def _spans(chosen: Sequence[Checkpoint]) -> list[tuple[int, int | None]]:
+    return [(each.before, each.after) for each in chosen]

@@ -7,13 +7,16 @@ from contextlib import ExitStack
 from sqlalchemy import Connection
 
 from perdure.errors import UnavailableError
+from perdure.gateway import phrases
 from perdure.gateway.inbox import Inbox
 from perdure.schemas.events import Event, Finished, Joined, Notice
 from perdure.schemas.records import Receipt
+from perdure.store import hosts, overview, turns
 from perdure.store import inbox as inbox_rows
-from perdure.store import overview, turns
 
 _POLL_SECONDS = 0.5
+_POLLS_A_SECOND = 20
+"""Of all followers together."""
 
 
 async def follow(inbox: Inbox, message: Receipt) -> AsyncGenerator[Event | None]:
@@ -35,10 +38,10 @@ async def follow(inbox: Inbox, message: Receipt) -> AsyncGenerator[Event | None]
                 event = await _from_the_store(inbox, message, following)  # It may be over already.
                 continue
             try:
-                async with asyncio.timeout(_POLL_SECONDS):
+                async with asyncio.timeout(max(_POLL_SECONDS, inbox.bus.audience / _POLLS_A_SECOND)):
                     event = await events.get()
             except TimeoutError:
-                # The turn may be on another process's worker, whose events do not come here.
+                # Events from another process may be lost, and with SQLite never come.
                 event = await _from_the_store(inbox, message, following)
         yield event
 
@@ -55,6 +58,8 @@ async def _from_the_store(inbox: Inbox, message: Receipt, following: str) -> Eve
 
 def _state(db: Connection, message: Receipt, following: str) -> Event | None:
     turn = inbox_rows.turn_of(db, message.message_id)
+    if not (turn and turn.outcome) and (away := hosts.away_with(db, message.session.id)):
+        return Notice(message_id=following, text=phrases.HOST_IS_AWAY.say(None, host=away))
     if turn is None:
         ahead = turns.open_turn(db, message.session.id)
         held_up = (

@@ -5,28 +5,25 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import NamedTuple
 
 from sqlalchemy import Connection
 
 from perdure.bus import Bus
-from perdure.checkpoints import Checkpointer
-from perdure.environments.base import EnvironmentFor
-from perdure.environments.ending import end_commands
-from perdure.environments.local import LocalEnvironment
-from perdure.environments.local_history import LocalHistory
 from perdure.errors import NotFoundError, SettingsError, UsageError
 from perdure.gateway import phrases, submissions
 from perdure.gateway.reminding import Reminding
 from perdure.gateway.submissions import Incoming
 from perdure.home import Home
+from perdure.hosts.chores import EndCommands, Erase
+from perdure.hosts.directory import Hosts
 from perdure.library.shelf import Library
 from perdure.memory_providers.outside import OutsideMemory
 from perdure.models.targets import callable_target, lineup
 from perdure.schemas.chat import Language
 from perdure.schemas.events import Notice
-from perdure.schemas.records import Receipt, Turn
+from perdure.schemas.records import Receipt, Turn, Workspace
 from perdure.schemas.tasks import Task
 from perdure.settings.live import LiveSettings
 from perdure.store import (
@@ -41,6 +38,7 @@ from perdure.store import (
     skill_uses,
     stops,
     turns,
+    users,
 )
 from perdure.store.database import ConflictError, Store
 from perdure.store.sessions import Standing
@@ -79,18 +77,11 @@ class Inbox:
     signals: Signals
     library: Library
     outside: OutsideMemory
+    hosts: Hosts
 
     @cached_property
     def _reminding(self) -> Reminding:
-        return Reminding(self.library, self.settings, self.outside)
-
-    @cached_property
-    def environment_for(self) -> EnvironmentFor:
-        return partial(LocalEnvironment, self.home)
-
-    @cached_property
-    def checkpointer(self) -> Checkpointer:
-        return Checkpointer(self.store, self.environment_for)
+        return Reminding(self.hosts, self.library, self.settings, self.outside)
 
     def api_key(self) -> str:
         return self.settings.last_valid.api_key or self.home.generated_api_key()
@@ -101,9 +92,15 @@ class Inbox:
         session, turn, generation = (
             await self.store.read(_as_it_stands, incoming.owner, name) if name else (None, None, 0)
         )
-        briefing, events, invoked = await self._reminding.of(incoming, session, generation)
+        workspace = session.workspace if session else await self.workspace_for(incoming)
+        if self.store.is_shared:  # Another gateway may have been given one that has to be masked.
+            credentials = await self.store.read(users.credentials_of, incoming.sender)
+            self.settings.learn_credentials(incoming.sender, credentials.values())
+        briefing, events, invoked = await self._reminding.of(incoming, session, workspace, generation)
         incoming = replace(incoming, briefing=briefing, events=(*incoming.events, *events))
-        submission, warnings = submissions.prepare(incoming, self.home, self.settings, is_new=not session)
+        submission, warnings = submissions.prepare(
+            incoming, workspace, self.hosts, self.settings, is_new=not session
+        )
         variables, task = incoming.setting_variables, submission.task
         self.require_sound_settings(variables, incoming.model or (session and session.model), task)
         if incoming.followed:
@@ -131,12 +128,20 @@ class Inbox:
             self.bus.publish(Notice(message_id=task.id, text=warning))
         return receipt.model_copy(update={"warnings": tuple(warnings)})
 
+    async def workspace_for(self, incoming: Incoming) -> Workspace:
+        """Of a session that the message begins."""
+        return await self.hosts.workspace_for(
+            incoming.owner, incoming.workspace, incoming.shell, incoming.umask
+        )
+
     async def begin_session(self, incoming: Incoming) -> None:
         """With no message in it yet, unless it exists."""
         name = submissions.check_name("session name", incoming.session or "")
         if not await self.store.read(sessions.find, incoming.owner, name):
             masker = self.settings.masker_for(incoming.sender)
-            new, _ = submissions.new_session(incoming, self.home, masker, is_new=True)
+            new, _ = submissions.new_session(
+                incoming, await self.workspace_for(incoming), self.hosts, masker, is_new=True
+            )
             with suppress(ConflictError):
                 await self.store.write(lambda db: sessions.create(db, incoming.owner, new))
 
@@ -194,8 +199,9 @@ class Inbox:
             await self._see_stop_through(session_id, commands)
 
     async def _see_stop_through(self, session_id: str, commands: stops.Commands) -> None:
-        """The commands are ended from here too, so a stop needs no Temporal. Closing the turns does."""
-        await end_commands(self.store, self.environment_for, commands)
+        """On this host the commands are ended from here, so that needs no Temporal. Closing turns does."""
+        if commands and (workspace := await self.store.read(sessions.workspace, session_id)):
+            await self.hosts.have_done(EndCommands(workspace=workspace, commands=commands))
         deadline = time.monotonic() + _PATIENCE_SECONDS
         while await self.store.read(stops.is_under_way, session_id) and time.monotonic() < deadline:
             await asyncio.sleep(0.02)
@@ -208,9 +214,9 @@ class Inbox:
         await self.store.write(stops.stop_session, session.ref, with_queue=True)
         # Files go before the rows do: after a crash in between, deleting again finishes the job.
         family = await self.store.read(sessions.family, session.ref.id)
-        await asyncio.gather(*(self.environment_for(member, session.workspace).erase() for member in family))
-        others = await self.store.read(checkpoints.in_workspace, session.workspace.path, but=session.ref.id)
-        await LocalHistory.of(self.home, session.workspace.path).prune(others)
+        place = session.workspace
+        others = await self.store.read(checkpoints.in_workspace, place.host, place.path, but=session.ref.id)
+        await self.hosts.have_done(Erase(workspace=place, sessions=family, snapshots_to_keep=others))
 
         def remove(db: Connection) -> None:
             sessions.lock(db, session.ref.id)

@@ -85,6 +85,11 @@ ENDINGS = {
     "timed out": Phrase("The task ran out of time.", "任务超时。"),
 }
 HELD_UP = Phrase("The task is waiting, and will go on by itself.", "任务正在等待，之后会自动继续。")
+HOST_IS_AWAY = Phrase(
+    "The host {host}, which has this session's workspace, does not answer. The task goes on when it is "
+    "back, or when an admin moves it. A new session need not wait.",
+    "此会话的工作区所在的主机 {host} 没有响应。主机恢复或管理员迁移后，任务会继续。新会话无需等待。",
+)
 NEEDS_AN_ADMIN = Phrase("The task is waiting for an admin.", "任务正在等待管理员处理。")
 APPROVAL = Phrase("Approval {id}", "审批 {id}")
 NEEDED_TO_RUN = Phrase("Approval {id} is needed to run:", "以下操作需要审批（{id}）：")

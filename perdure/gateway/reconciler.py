@@ -7,23 +7,28 @@ ends the wait of a parked turn when the settings change.
 import asyncio
 import logging
 import time
+from collections import Counter
+from contextlib import suppress
 from typing import NoReturn
 
 from sqlalchemy import Connection
 
 from perdure.errors import SettingsError, UnavailableError
+from perdure.gateway import phrases
+from perdure.schemas.parcels import Say
 from perdure.schemas.records import SessionRef
 from perdure.settings.live import LiveSettings
 from perdure.settings.options import Settings
-from perdure.store import arrivals, audit, backlog, drafts, outbox, watches
-from perdure.store.database import Store
+from perdure.store import arrivals, audit, backlog, chores, drafts, hosts, outbox, rehoming, watches
+from perdure.store.database import ConflictError, Store
 from perdure.store.sessions import OWNER
-from perdure.store.summons import EnsureRunning, Summons
+from perdure.store.summons import Deliver, EnsureRunning, Summons
 from perdure.temporal.signals import Signals
 
 logger = logging.getLogger(__name__)
 
 _INTERVAL_SECONDS = 2
+_LOOKS_TO_BE_SURE = 3
 _PURGE_SECONDS = 3600
 _POLICY = ("sandbox", "approvals", "roles", "blocked_tools", "subagents", "budgets", "channels")
 
@@ -35,6 +40,7 @@ class Reconciler:
         self._settings = settings
         self._settings_seen: Settings | None = None
         self._audited: Settings | None = None
+        self._seen_away = Counter[str]()
         self._unvisited: list[SessionRef] = []
         self.last_saw_work = time.monotonic()
         self._next_purge = time.monotonic() + 60  # Not amid a start.
@@ -49,13 +55,23 @@ class Reconciler:
                     self._next_purge = time.monotonic() + _PURGE_SECONDS
                 if not await self._store.read(backlog.is_empty):
                     self.last_saw_work = time.monotonic()
-                    for summons in await self._overdue(stalled_since):
-                        await self._signals.send(summons)
+                    await self._rouse(stalled_since)
             except UnavailableError as error:
+                self._seen_away.clear()
                 self.last_saw_work = time.monotonic()  # There may be some.
                 logger.warning("%s", error)
             stalled_since = time.time()
             await asyncio.sleep(_INTERVAL_SECONDS)
+
+    async def _rouse(self, since: float) -> None:
+        away = await self._store.read(hosts.away)
+        await self._tell_chats_of(away)
+        for summons in await self._overdue(since):
+            # Signals would only pile up in the history of a workflow that nobody runs.
+            if isinstance(summons, Deliver) or summons.session.host not in away:
+                await self._signals.send(summons)
+        for host, chore_id in await self._store.read(chores.stalled, since):
+            await self._signals.send_chore(host, chore_id)
 
     async def _overdue(self, since: float) -> list[Summons]:
         for session in await self._store.read(backlog.with_overdue_watches, since):
@@ -71,6 +87,13 @@ class Reconciler:
         ):
             found.append(EnsureRunning(next_one))
         return found
+
+    async def _tell_chats_of(self, away: set[str]) -> None:
+        """Not at first sight: after an outage of the database, every host looks away for a moment."""
+        self._seen_away = Counter({host: self._seen_away[host] + 1 for host in away})
+        if lasting := {host for host, looks in self._seen_away.items() if looks > _LOOKS_TO_BE_SURE}:
+            with suppress(ConflictError):  # Another gateway has just told them.
+                await self._store.write(_say_host_is_away, lasting)
 
     async def _audit_policy(self) -> None:
         """The service's own. A shell's variables show in what its calls were allowed."""
@@ -88,8 +111,15 @@ class Reconciler:
         return self._settings_seen not in (seen, None)
 
 
+def _say_host_is_away(db: Connection, away: set[str]) -> None:
+    for session, message_id, place in rehoming.held_up_in_chats(db, away):
+        if not outbox.has(db, parcel_id := f"{message_id}-host"):
+            text = phrases.HOST_IS_AWAY.say(place.language, host=session.host)
+            outbox.add(db, parcel_id, Say(place=place, markdown=text), session.id)
+
+
 def _purge(db: Connection) -> None:
-    for rows in (arrivals, outbox, drafts):
+    for rows in (arrivals, outbox, drafts, chores):
         rows.purge(db)
 
 

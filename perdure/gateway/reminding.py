@@ -8,10 +8,12 @@ from cachetools import LRUCache
 
 from perdure.errors import UsageError
 from perdure.gateway.submissions import Incoming
+from perdure.hosts.directory import Hosts
 from perdure.library import briefing, renewing
 from perdure.library.shelf import Library, Shelf, Shelved
 from perdure.memory_providers.outside import OutsideMemory
 from perdure.safety.scanner import scan
+from perdure.schemas.records import Workspace
 from perdure.schemas.text import event
 from perdure.settings.live import LiveSettings
 from perdure.store import contexts
@@ -27,12 +29,15 @@ class Reminder(NamedTuple):
 
 @dataclass
 class Reminding:
+    hosts: Hosts
     library: Library
     live: LiveSettings
     outside: OutsideMemory
     _told: LRUCache[tuple[str, int, str], bool] = field(default_factory=lambda: LRUCache(50_000))
 
-    async def of(self, incoming: Incoming, session: Standing | None, generation: int) -> Reminder:
+    async def of(
+        self, incoming: Incoming, session: Standing | None, workspace: Workspace, generation: int
+    ) -> Reminder:
         command = re.match(r"\s*[/!／]([\w-]{1,64})(\s|$)", incoming.text)
         if session is None or command:  # Otherwise a look at the files every few seconds is enough.
             generation = await self.library.sync()
@@ -44,7 +49,7 @@ class Reminding:
             self.live.masker_for(incoming.owner).mask,
         )
         shelf = await self.library.shelf(incoming.owner, generation)
-        path = (session.workspace.variables if session else incoming.shell).get("PATH")
+        path = workspace.variables.get("PATH")
         store, typed = self.library.store, incoming.text[: incoming.piped_from]
         if session is None:
             prompt = opening = mask(briefing.for_prompt(shelf, settings, path))
@@ -68,7 +73,7 @@ class Reminding:
             if lines := "".join(line for each in found if not scan(each) and is_news(line := f"\n- {each}")):
                 events.append(event(briefing.RECALLED, lines.strip()))
         if invoked := _invoked(shelf, command and command[1], path):
-            told = briefing.instructions(invoked, self.library.home)
+            told = briefing.instructions(invoked, await self.hosts.home_of(workspace))
             events = [each for each in events if briefing.OFFERED not in each]
             events.append(f"{event('The user has invoked this skill. Follow it.')}\n{told}")
         return Reminder(opening, tuple(events), invoked)

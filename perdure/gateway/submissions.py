@@ -4,7 +4,6 @@ import hashlib
 import re
 import secrets
 import shutil
-import socket
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -15,10 +14,11 @@ from zoneinfo import ZoneInfo
 
 from pydantic_core import to_json
 
-from perdure.environments.shell import UMASK, command_variables
+from perdure.environments.shell import UMASK
 from perdure.errors import UsageError
 from perdure.gateway.images import check_image
 from perdure.home import Home
+from perdure.hosts.directory import Hosts
 from perdure.prompt import system_prompt, with_briefing
 from perdure.safety import context_files
 from perdure.safety.masking import Masker
@@ -88,7 +88,7 @@ class Incoming:
 
 
 def prepare(
-    incoming: Incoming, home: Home, settings: LiveSettings, *, is_new: bool
+    incoming: Incoming, workspace: Workspace, hosts: Hosts, settings: LiveSettings, *, is_new: bool
 ) -> tuple[Submission, list[str]]:
     """Also what the sender should be warned of."""
     if not (incoming.text.strip() or incoming.images):
@@ -99,10 +99,10 @@ def prepare(
     goal = None if incoming.until is None else _goal(incoming.until, incoming.shell)
     in_force = settings.for_shell(incoming.setting_variables)  # The masker now knows this shell's keys.
     if is_new:
-        check_workspace(incoming.workspace, home, in_force)
+        check_workspace(hosts.folder_of(workspace), hosts.home, in_force)
     masker = settings.masker_for(incoming.sender)
     text = masker.mask(incoming.text)
-    session, warnings = new_session(incoming, home, masker, is_new)
+    session, warnings = new_session(incoming, workspace, hosts, masker, is_new)
     message = UserMessage(
         content=text,
         speaker=incoming.speaker if incoming.group else "",
@@ -120,8 +120,10 @@ def prepare(
         warnings.append(
             "A secret in the message was masked. `perdure credentials set` gives one to commands."
         )
+    if is_new and incoming.workspace and not hosts.has(workspace):
+        warnings.append(f"No worker runs here, so the workspace is {workspace.path} on {workspace.host}.")
     try:
-        hosts = tuple(host_pattern(host) for each in incoming.hosts for host in each.split(","))
+        allowed = tuple(host_pattern(host) for each in incoming.hosts for host in each.split(","))
     except ValueError as error:
         raise UsageError(f"For --allow, {error}.") from None
     try:
@@ -129,7 +131,7 @@ def prepare(
     except ValueError as error:
         raise UsageError(f"For --notify, {error}.") from None
     asked = {
-        "hosts": hosts,
+        "hosts": allowed,
         "place": incoming.place,
         "zone": incoming.zone,
         "requester": incoming.sender if incoming.group else None,
@@ -141,7 +143,7 @@ def prepare(
         message=message,
         model=incoming.model,
         when_busy="queue"
-        if goal or hosts
+        if goal or allowed
         else incoming.when_busy or usual,  # These need a turn of their own.
         notify=notify,
         idempotency_key=incoming.idempotency_key,
@@ -164,27 +166,18 @@ def check_workspace(folder: Path | None, home: Home, settings: Settings) -> None
         raise UsageError(f"{folder} cannot be a sandbox's workspace: begin in another folder.")
 
 
-def workspace_for(
-    owner: str, folder: Path | None, shell: Mapping[str, str], umask: int, home: Home
-) -> Workspace:
-    if folder is None:
-        (folder := home.workspaces / owner).mkdir(mode=0o700, parents=True, exist_ok=True)
-    return Workspace(
-        path=str(folder), host=socket.gethostname(), variables=command_variables(shell), umask=umask
-    )
-
-
-def new_session(incoming: Incoming, home: Home, masker: Masker, is_new: bool) -> tuple[NewSession, list[str]]:
-    workspace = workspace_for(incoming.owner, incoming.workspace, incoming.shell, incoming.umask, home)
-    folder = Path(workspace.path)
-    files = context_files.load(home.path, folder) if is_new else context_files.ContextFiles("", (), ())
+def new_session(
+    incoming: Incoming, workspace: Workspace, hosts: Hosts, masker: Masker, is_new: bool
+) -> tuple[NewSession, list[str]]:
+    unread = context_files.ContextFiles("", None, ())
+    files = context_files.load(hosts.home.path, hosts.folder_of(workspace)) if is_new else unread
     session = NewSession(
         name=incoming.session
         or f"{incoming.channel}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}",
         channel=incoming.channel,
         workspace=workspace,
         prompt=with_briefing(
-            masker.mask(system_prompt(str(folder), files, incoming.instructions)), incoming.briefing
+            masker.mask(system_prompt(workspace.path, files, incoming.instructions)), incoming.briefing
         ),
         history=tuple(
             each.model_copy(update={"content": masker.mask(each.content)}) for each in incoming.history

@@ -37,6 +37,7 @@ class Switchboard:
         self._temporal = temporal
         self._running: dict[str, _Running] = {}
         self._broken: dict[str, str] = {}
+        self._has_hung_up = False
 
     async def run(self) -> NoReturn:
         with lease.identity(self._inbox.home) as holder:
@@ -44,7 +45,7 @@ class Switchboard:
                 while True:
                     with suppress(SettingsError):  # A half-saved file changes nothing.
                         self._inbox.settings.current()
-                    wanted = self._inbox.settings.last_valid.channels.on()
+                    wanted = {} if self._has_hung_up else self._inbox.settings.last_valid.channels.on()
                     await self._stop(
                         [n for n, each in self._running.items() if not each.station.adopt(wanted.get(n))]
                     )
@@ -53,6 +54,11 @@ class Switchboard:
                     await asyncio.sleep(_LOOK_SECONDS)
             finally:
                 await self._stop(list(self._running))
+
+    async def hang_up(self) -> None:
+        """Gives up every channel, so that another gateway takes over without waiting for a lease."""
+        self._has_hung_up = True
+        await self._stop(list(self._running))
 
     def _start(self, name: str, options: ChannelOptions, holder: str) -> None:
         from perdure.gateway.chat.station import Station  # With no channel on, none of it is imported.

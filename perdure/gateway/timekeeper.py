@@ -27,7 +27,7 @@ _AT_A_TIME = 50
 
 class Timekeeper:
     def __init__(self, inbox: Inbox, temporal: TemporalConnection) -> None:
-        self.dispatcher = Dispatcher(inbox.library, inbox.settings)
+        self.dispatcher = Dispatcher(inbox.hosts, inbox.library, inbox.settings)
         self.has_active_jobs = False
         self._schedules = Schedules(temporal, inbox.store)
         self._inbox = inbox

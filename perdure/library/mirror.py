@@ -1,4 +1,4 @@
-"""Keeps the documents and the home's files alike. A file that has changed is a person's edit, and wins."""
+"""Keeps the documents and this home's files alike. A file that has changed is a person's edit, and wins."""
 
 import asyncio
 import fcntl
@@ -14,7 +14,8 @@ from perdure.home import Home, write_privately
 from perdure.library import files, layout
 from perdure.schemas.documents import Kind, Source
 from perdure.skills.format import BrokenSkillError, decode
-from perdure.store import documents, search
+from perdure.store import copies, documents, search
+from perdure.store.copies import Copy
 from perdure.store.database import Store
 from perdure.store.documents import Document
 
@@ -77,32 +78,31 @@ class Mirror:
     async def _reconcile(self, found: dict[str, str], is_deep: bool) -> list[str]:
         """Leaves the knowledge that has changed, and returns its paths."""
         home, kinds = self._home, _USUAL + _MANY * is_deep
-        if not (home.mirror_mark.exists() and home.mirror_mark.read_text() == self._store.id):
-            await self._store.write(_forget_the_files)  # A new home for this store: nobody has removed them.
-            write_privately(home.mirror_mark, self._store.id)
-        known = {each.path: each for each in await self._store.read(documents.of_kinds, kinds)}
+        mark = f"{self._store.id} {home.host}"
+        if not (home.mirror_mark.exists() and home.mirror_mark.read_text() == mark):
+            await self._store.write(copies.forget, home.host)  # A new home: nobody has removed the files.
+            write_privately(home.mirror_mark, mark)
+        known = await self._store.read(copies.of_kinds, home.host, kinds)
         self.unreadable = {path: why for path, why in self.unreadable.items() if path in found or not is_deep}
         changed = [path for path, stamp in found.items() if path not in known or known[path].stamp != stamp]
         # What has become unreachable is not gone.
         gone = [
             p
             for p, each in known.items()
-            if each.mirrored and p not in found and not files.stamp_of(home.path / p)
+            if each.digest and p not in found and not files.stamp_of(home.path / p)
         ]
         if gone:
-            await self._store.write(_record, [_Seen(path, None, None) for path in gone])
+            await self._store.write(_record, home.host, [_Seen(path, None, None) for path in gone])
         await self._take_in([path for path in changed if not path.startswith("knowledge/")], found)
-        for document, data in await self._store.read(_unwritten):
-            if (
-                files.stamp_of(home.path / document.path) == document.stamp
-            ):  # Or the next round sees the edit.
+        for document, stamp, data in await self._store.read(_unwritten, home.host):
+            if files.stamp_of(home.path / document.path) == stamp:  # Or the next round sees the edit.
                 await self._write_out(document, data)
         return [path for path in changed if path.startswith("knowledge/")]
 
     async def _take_in(self, paths: list[str], stamps: dict[str, str]) -> None:
         while paths:
             if batch := await asyncio.to_thread(self._read_some, paths, stamps):
-                await self._store.write(_record, batch)
+                await self._store.write(_record, self._home.host, batch)
 
     def _read_some(self, paths: list[str], stamps: dict[str, str]) -> list[_Seen]:
         """Takes them off the list."""
@@ -127,23 +127,22 @@ class Mirror:
             logger.warning("%s cannot be written: %s", document.path, error.strerror)
             return
         # It is read back, so that an edit at this very moment is seen.
-        await self._store.write(documents.mark, document, mirrored=document.digest, stamp=None)
+        await self._store.write(copies.record, self._home.host, document, Copy(document.digest))
         if stamp := files.stamp_of(home / document.path):
             await self._take_in([document.path], {document.path: stamp})
 
 
-def _record(db: Connection, batch: list[_Seen]) -> None:
+def _record(db: Connection, host: str, batch: list[_Seen]) -> None:
     documents.lock(db)
     source = Source(author="person", by="file", change=secrets.token_hex(4))
     for path, stamp, data, is_executable in batch:
-        known, digest, about = documents.find(db, path), documents.digest_of(data), layout.classify(path)
-        if known and digest in (known.digest, known.mirrored):
-            documents.mark(db, known, mirrored=digest, stamp=stamp)
-        elif about:
-            on_disk = {"mirrored": digest, "stamp": stamp, "is_executable": is_executable}
-            document = documents.write(db, path, about[0], about[1], data, source, **on_disk)
+        document, digest, about = documents.find(db, path), documents.digest_of(data), layout.classify(path)
+        if about and not (document and digest in (document.digest, copies.of(db, host, document).digest)):
+            document = documents.write(db, path, *about, data, source, is_executable=is_executable)
             if document.kind == "knowledge":
                 _index(db, document, data)
+        if document:
+            copies.record(db, host, document, Copy(digest, stamp))
 
 
 def _index(db: Connection, document: Document, data: bytes | None) -> None:
@@ -155,10 +154,7 @@ def _index(db: Connection, document: Document, data: bytes | None) -> None:
         )
 
 
-def _unwritten(db: Connection) -> list[tuple[Document, bytes | None]]:
-    return [(each, documents.content(db, each)) for each in documents.unmirrored(db)]
-
-
-def _forget_the_files(db: Connection) -> None:
-    for each in documents.of_kinds(db, [*_USUAL, "attachment"]):
-        documents.mark(db, each, mirrored=None, stamp=None)
+def _unwritten(db: Connection, host: str) -> list[tuple[Document, str | None, bytes | None]]:
+    """Each with its file's last stamp, and its content."""
+    outdated = copies.outdated(db, host)
+    return [(each, copies.of(db, host, each).stamp, documents.content(db, each)) for each in outdated]

@@ -1,12 +1,14 @@
 """The memories and skills as they stand, read once for each change."""
 
 import asyncio
+from contextlib import suppress
 from functools import cached_property, lru_cache
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 from cachetools import TTLCache
 from sqlalchemy import Connection
 
+from perdure.errors import UnavailableError
 from perdure.home import Home
 from perdure.library import entries, layout
 from perdure.library.entries import Entry
@@ -21,6 +23,7 @@ from perdure.store.database import Store
 from perdure.store.documents import Document
 
 _PROGRAMS_ARE_LOOKED_FOR_EVERY = 5
+_MIRROR_SECONDS = 2
 
 
 class Remembered(NamedTuple):
@@ -144,6 +147,13 @@ class Library:
 
     async def sync(self, *, is_deep: bool = False) -> int:
         return await self.mirror.sync(is_deep=is_deep)
+
+    async def keep_mirrored(self) -> NoReturn:
+        """For a process with no tutor, whose commands still need skills' files."""
+        while True:
+            with suppress(UnavailableError, OSError):
+                await self.sync()
+            await asyncio.sleep(_MIRROR_SECONDS)
 
     async def fresh(self, scope: str, *, is_deep: bool = False) -> Shelf:
         """With every edit to the files up to now."""

@@ -15,8 +15,8 @@ _TAG_CHARACTERS = "".join(map(chr, range(0xE0000, 0xE0080)))
 class ContextFiles(NamedTuple):
     soul: str
     """SOUL.md from the home. Empty if there is none or it was blocked."""
-    project: tuple[tuple[str, str], ...]
-    """Each file's name and text."""
+    project: tuple[tuple[str, str], ...] | None
+    """Each file's name and text. None if the workspace is not on this machine."""
     problems: tuple[str, ...]
     """A sentence for the user about each file that was blocked, unreadable or cut."""
 
@@ -25,9 +25,11 @@ class _Refused(Exception):
     """Carries the reason, worded to follow a colon."""
 
 
-def load(home: Path, workspace: Path) -> ContextFiles:
+def load(home: Path, workspace: Path | None) -> ContextFiles:
     problems: list[str] = []
     soul = load_one(home / "SOUL.md", None, problems) if os.path.lexists(home / "SOUL.md") else ""
+    if workspace is None:
+        return ContextFiles(soul, None, tuple(problems))
     names_by_text: dict[str, str] = {}
     for name in _project_names(workspace, problems):
         found: list[str] = []

@@ -7,13 +7,14 @@ from collections import deque
 from dataclasses import dataclass
 from datetime import datetime
 from itertools import takewhile
-from pathlib import Path
 from zoneinfo import ZoneInfo
 
 from sqlalchemy import Connection
 
 from perdure import prompt, timing
-from perdure.errors import NotFoundError, UsageError
+from perdure.errors import NotFoundError, PerdureError, UnavailableError
+from perdure.hosts.chores import make_workspace
+from perdure.hosts.directory import HostAwayError, Hosts
 from perdure.library import briefing
 from perdure.library.shelf import Library, Shelf
 from perdure.safety import context_files
@@ -29,6 +30,7 @@ _MISSED_RECORDS = 1000
 
 @dataclass
 class Dispatcher:
+    hosts: Hosts
     library: Library
     settings: LiveSettings
 
@@ -79,10 +81,10 @@ class Dispatcher:
         try:
             if job.kind == "heartbeat":
                 return plan.model_copy(update=await self._heartbeat(job, shelf))
-            skills = materials.skills(shelf, job.skills)
+            skills, home = materials.skills(shelf, job.skills), await self.hosts.home_of(job.workspace)
             told = [
                 prompt.FOR_A_JOB,
-                *(f"Follow this. {briefing.instructions(each, self.library.home)}" for each in skills),
+                *(f"Follow this. {briefing.instructions(each, home)}" for each in skills),
             ]
             when = datetime.fromtimestamp(due_at, ZoneInfo(job.timing.zone))
             name = f"cron-{job.name}-{when:%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
@@ -90,12 +92,16 @@ class Dispatcher:
             return plan.model_copy(
                 update={"session": session, "skills": tuple(each.document.id for each in skills)}
             )
-        except (UsageError, NotFoundError, OSError) as error:
+        except HostAwayError as error:  # A heartbeat's. Any other run waits for its host.
+            return plan.model_copy(update={"verdict": "skipped", "why": str(error)})
+        except UnavailableError:
+            raise
+        except (PerdureError, OSError) as error:
             why = f"{error.strerror}: {error.filename}." if isinstance(error, OSError) else str(error)
             return plan.model_copy(update={"verdict": "failed", "why": why})
 
     async def _heartbeat(self, job: Job, shelf: Shelf) -> dict[str, object]:
-        if not (items := await asyncio.to_thread(materials.checklist, Path(job.workspace.path))):
+        if not (items := await materials.checklist(self.hosts, job.workspace)):
             return {"verdict": "skipped", "why": f"There is nothing on the checklist, {materials.CHECKLIST}."}
         if job.origin:
             name = (await self.store.read(chats.of, job.origin)).session_name
@@ -111,11 +117,12 @@ class Dispatcher:
     async def _session(
         self, job: Job, shelf: Shelf, name: str, channel: str, instructions: list[str]
     ) -> NewSession:
-        folder = Path(job.workspace.path)
-        folder.stat()  # A run in a folder that has gone would only report nonsense.
+        if folder := self.hosts.folder_of(job.workspace):
+            make_workspace(self.hosts.home, job.workspace)
+            folder.stat()  # A run in a folder that has gone would only report nonsense.
         files = await asyncio.to_thread(context_files.load, self.library.home.path, folder)
         known = briefing.for_prompt(shelf, self.settings.last_valid, job.workspace.variables.get("PATH"))
-        text = prompt.with_briefing(prompt.system_prompt(str(folder), files, instructions), known)
+        text = prompt.with_briefing(prompt.system_prompt(job.workspace.path, files, instructions), known)
         masked = self.settings.masker_for(job.owner).mask(text)
         return NewSession(name=name, channel=channel, workspace=job.workspace, prompt=masked)
 

@@ -1,14 +1,14 @@
 """What a run is given: skills, and a heartbeat's checklist."""
 
-import os
 import re
 from collections.abc import Sequence
-from pathlib import Path
 
 from perdure.errors import NotFoundError, UsageError
+from perdure.hosts.chores import ReadNotes
+from perdure.hosts.directory import Hosts
 from perdure.library import catalogue
 from perdure.library.shelf import Shelf, Shelved
-from perdure.safety import context_files
+from perdure.schemas.records import Workspace
 
 CHECKLIST = "HEARTBEAT.md"
 # A heading, a rule, a ticked item, or a bullet with nothing after it.
@@ -26,17 +26,8 @@ def skills(shelf: Shelf, names: Sequence[str]) -> list[Shelved]:
     return found
 
 
-def checklist(workspace: Path) -> str:
-    """Empty if there is nothing on it. This blocks."""
-    names = sorted(name for name in os.listdir(workspace) if name.lower() == CHECKLIST.lower())
-    text = "\n".join(_read(workspace / name, workspace) for name in names)
+async def checklist(hosts: Hosts, workspace: Workspace) -> str:
+    """Empty if there is nothing on it."""
+    text = await hosts.have_done(ReadNotes(workspace=workspace, name=CHECKLIST))
     text = re.sub(r"<!--.*?(-->|\Z)", "", text, flags=re.DOTALL).strip()
     return "" if all(map(_NOTHING_TO_DO.fullmatch, text.splitlines())) else text
-
-
-def _read(path: Path, boundary: Path) -> str:
-    problems: list[str] = []
-    text = context_files.load_one(path, boundary, problems)
-    if problems and not text:
-        raise UsageError(problems[0])
-    return text

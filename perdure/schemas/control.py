@@ -22,6 +22,7 @@ class Activity(StrEnum):
     DELIVER = "deliver"
     DISPATCH = "dispatch"
     LEARN = "learn"
+    DO_CHORE = "do_chore"
     TOOL_PREFIX = "tool:"
 
 
@@ -30,6 +31,7 @@ class Workflow(StrEnum):
     DELIVERY = "Delivery"
     DISPATCH = "Dispatch"
     LEARNING = "Learning"
+    CHORE = "Chore"
 
 
 UNAVAILABLE = "Unavailable"
@@ -40,8 +42,13 @@ ToolWait = Literal["time", "event", "command", "question", "approval", "subagent
 WaitReason = Literal["rate limit", "outage", "quota", "budget", "settings", ToolWait]
 
 
+# Temporal's priorities, of which less is sooner.
+AWAITED = 3
+"""A person's own turn. It is the default."""
+IN_BULK = 4
+"""Subagents and jobs' runs."""
 UNHURRIED = 5
-"""Temporal's priority for work that nobody is waiting on. The default is 3, and less is sooner."""
+"""Work that nobody is waiting on."""
 WORKFLOW_TASK_TIMEOUT = timedelta(seconds=4)
 """How long a session is held up by a worker that dies during a workflow task or a local activity."""
 

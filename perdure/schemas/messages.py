@@ -88,6 +88,12 @@ class AssistantMessage(Schema):
         )
 
 
+OUTCOME_UNKNOWN = (
+    "This call was interrupted and its outcome is unknown: it may have had all, some or none of its "
+    "effect. It was not run again. Check before you repeat it."
+)
+
+
 class ToolResult(Schema):
     role: Literal["tool"] = "tool"
     call_id: str

@@ -26,11 +26,12 @@ class SessionRef(Schema):
     name: str
     owner: str
     channel: str
+    host: str
 
     @property
     def workflow_id(self) -> str:
-        """Its tail keeps a deleted session apart from a new one of the same name."""
-        return f"{self.owner}/{self.name}/{self.id[:8]}"
+        """Its tail keeps it apart from a deleted session of the same name, and from a lost host's run."""
+        return f"{self.owner}/{self.name}/{self.id[:8]}@{self.host}"
 
 
 class NewSession(Schema):

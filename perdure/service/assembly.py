@@ -8,15 +8,16 @@ import socket
 import sys
 import time
 from collections.abc import AsyncIterator, Callable, Coroutine
-from contextlib import aclosing, asynccontextmanager, closing
-from typing import Any, NamedTuple
+from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager, closing
+from dataclasses import dataclass
+from typing import Any, NoReturn
 
 from perdure import recall
 from perdure.bus import Bus
+from perdure.checkpoints import expire_checkpoints
+from perdure.command_watch import watch_commands
 from perdure.concurrency import run_until_one_ends
 from perdure.errors import SettingsError
-from perdure.gateway.checkpoint_commands import expire_checkpoints
-from perdure.gateway.command_watch import watch_commands
 from perdure.gateway.http.admission import Admission
 from perdure.gateway.http.server import HttpServer
 from perdure.gateway.inbox import Inbox
@@ -25,6 +26,8 @@ from perdure.gateway.switchboard import Switchboard
 from perdure.gateway.timekeeper import Timekeeper
 from perdure.gateway.tutor import Tutor
 from perdure.home import Home, ServiceRecord, setting_variables
+from perdure.hosts import presence
+from perdure.hosts.directory import Hosts
 from perdure.library.shelf import Library
 from perdure.memory_providers.outside import OutsideMemory
 from perdure.service import process
@@ -34,58 +37,110 @@ from perdure.store.database import Store
 from perdure.temporal.connection import TemporalConnection
 from perdure.temporal.embedded import EmbeddedServer
 from perdure.temporal.signals import Signals
-from perdure.worker import build_worker
+from perdure.worker import Workers, build_workers
+
+Job = Coroutine[Any, Any, Any]
 
 
-class _Core(NamedTuple):
+@dataclass
+class _Core:
+    """What every kind of process has."""
+
+    home: Home
+    settings: LiveSettings
     store: Store
-    bus: Bus
     temporal: TemporalConnection
-    signals: Signals
-    library: Library
     outside: OutsideMemory
+
+    def __post_init__(self) -> None:
+        self.bus = Bus()
+        self.signals = Signals(self.temporal, self.settings)
+        self.store.on_summons = self.signals.send_soon
+        self.library = Library(self.home, self.store)
+        self.hosts = Hosts(self.home, self.store, self.signals.send_chore)
+
+    def workers(self) -> AbstractAsyncContextManager[Workers]:
+        return build_workers(self.hosts, self.library, self.settings, self.outside, self.bus, self.temporal)
+
+    def host_jobs(self) -> list[Job]:
+        jobs: list[Job] = [
+            keep(self.home, self.store, self.settings) for keep in (watch_commands, expire_checkpoints)
+        ]
+        return [*jobs, presence.keep_present(self.home, self.store)] if self.store.is_shared else jobs
+
+    def relay_jobs(self, *, sends: bool, receives: bool) -> list[Job]:
+        if not self.store.is_shared:
+            return []
+        from perdure.relay import Relay  # SQLite's users need not wait for psycopg.
+
+        relay = Relay(self.bus, self.store.connect_directly)
+        return [job() for job in [relay.send] * sends + [relay.receive] * receives]
 
 
 @asynccontextmanager
 async def _core(home: Home, settings: LiveSettings, embedded: EmbeddedServer | None) -> AsyncIterator[_Core]:
     with closing(await Store.open(settings.at_start.database_url, home.database)) as store:
         temporal = await TemporalConnection.open(settings.at_start.temporal, embedded, store.id)
-        signals = Signals(temporal, settings)
-        store.on_summons = signals.send_soon
+        await presence.settle_name(home, store)
         for user, values in (await store.read(users.all_credentials)).items():
             settings.learn_credentials(user, values)
         gc.freeze()  # Or every full collection walks all that was imported, and stalls a turn.
         gc.enable()
         async with aclosing(OutsideMemory(settings, store.id)) as outside:
-            yield _Core(store, Bus(), temporal, signals, Library(home, store), outside)
+            yield _Core(home, settings, store, temporal, outside)
 
 
 class _Gateway:
     """The ways in, and what looks after the work that has come through them."""
 
-    def __init__(self, home: Home, settings: LiveSettings, core: _Core) -> None:
-        self.inbox = inbox = Inbox(
-            home, settings, core.store, core.bus, core.signals, core.library, core.outside
+    def __init__(self, core: _Core, listener: socket.socket) -> None:
+        home, settings = core.home, core.settings
+        self._temporal, self.url = core.temporal, _local_url(listener)
+        self._inbox = inbox = Inbox(
+            home, settings, core.store, core.bus, core.signals, core.library, core.outside, core.hosts
         )
         self._switchboard = Switchboard(inbox, core.temporal)
         self._reconciler = Reconciler(core.store, core.signals, settings)
-        self.timekeeper = Timekeeper(inbox, core.temporal)
+        self._timekeeper = Timekeeper(inbox, core.temporal)
         self._tutor = Tutor(core.library, settings, core.temporal)
-        settings.has_jobs = lambda: self.timekeeper.has_active_jobs
-        self.admission = Admission(inbox, secrets.token_urlsafe(32))
-        settings.learn_secrets([self.admission.command_token, home.generated_api_key()])
+        settings.has_jobs = lambda: self._timekeeper.has_active_jobs
+        self._admission = Admission(inbox, secrets.token_urlsafe(32))
+        settings.learn_secrets([self._admission.command_token, home.generated_api_key()])
         self.http = HttpServer(
-            inbox, core.temporal, self.admission, self._switchboard, self.timekeeper, self._tutor
+            inbox, core.temporal, self._admission, self._switchboard, self._timekeeper, self._tutor
         )
 
-    def jobs(self) -> list[Coroutine[Any, Any, Any]]:
-        upkeep = self.timekeeper.keep_tidy(), self._tutor.run(), recall.keep_fresh(self.inbox.store)
-        return [self._reconciler.run(), self._switchboard.run(), self.timekeeper.run(), *upkeep]
+    def jobs(self) -> list[Job]:
+        upkeep = self._timekeeper.keep_tidy(), self._tutor.run(), recall.keep_fresh(self._inbox.store)
+        return [self._reconciler.run(), self._switchboard.run(), self._timekeeper.run(), *upkeep]
+
+    async def drain(self) -> None:
+        await asyncio.gather(self._switchboard.hang_up(), self.http.drain())
 
     def last_busy(self) -> float:
-        if self.inbox.settings.has_standing_work:
+        if self._inbox.settings.has_standing_work:
             return time.monotonic()
-        return max(self._reconciler.last_saw_work, self.admission.last_request)
+        return max(self._reconciler.last_saw_work, self._admission.last_request)
+
+    def announce(self, embedded: EmbeddedServer | None, *, background: bool) -> None:
+        """To the home's commands."""
+        server = {
+            "address": self._temporal.client.service_client.config.target_host,
+            "namespace": self._temporal.client.namespace,
+            "ui": embedded.ui if embedded else None,
+            "pid": embedded.pid if embedded else None,
+        }
+        record = ServiceRecord(os.getpid(), background, self.url, self._admission.command_token, server)
+        self._inbox.home.write_service_record(record)
+
+    async def stand_in_for_the_service(self) -> NoReturn:
+        """So that commands in this home reach a gateway, instead of starting a service beside it."""
+        while not (lock := self._inbox.home.try_service_lock()):
+            await asyncio.sleep(1)
+        with lock:
+            self.announce(None, background=False)
+            while True:
+                await asyncio.sleep(3600)
 
 
 def _join_in(home: Home, role: str) -> LiveSettings:
@@ -99,22 +154,30 @@ def _join_in(home: Home, role: str) -> LiveSettings:
 
 async def run_worker(home: Home) -> None:
     settings = _join_in(home, "worker")
-    async with (
-        _core(home, settings, None) as (store, bus, temporal, _, library, outside),
-        build_worker(library, settings, outside, bus, temporal) as worker,
-    ):
-        print(f"Perdure is working on the task queue {temporal.task_queue}.", file=sys.stderr)
-        await run_until_one_ends(worker.run(), watch_commands(home, store, settings))
+    async with _core(home, settings, None) as core, core.workers() as workers:
+        print(f"Perdure is working as the host {home.host}.", file=sys.stderr)
+        await run_until_one_ends(
+            workers.run(),
+            process.drain_on_sigterm(workers.drain, settings),
+            core.library.keep_mirrored(),
+            *core.host_jobs(),
+            *core.relay_jobs(sends=True, receives=False),
+        )
 
 
 async def run_gateway(home: Home) -> None:
     settings = _join_in(home, "gateway")
     with process.listen(settings.at_start) as listener:
         async with _core(home, settings, None) as core:
-            gateway = _Gateway(home, settings, core)
+            gateway = _Gateway(core, listener)
             async with gateway.http.serve(listener):
-                print(f"Perdure's gateway is at {_local_url(listener)}", file=sys.stderr)
-                await run_until_one_ends(*gateway.jobs())
+                print(f"Perdure's gateway is at {gateway.url}", file=sys.stderr)
+                await run_until_one_ends(
+                    gateway.stand_in_for_the_service(),
+                    process.drain_on_sigterm(gateway.drain, settings),
+                    *gateway.jobs(),
+                    *core.relay_jobs(sends=False, receives=True),
+                )
 
 
 async def run_service(
@@ -125,33 +188,21 @@ async def run_service(
     *,
     background: bool,
 ) -> None:
-    async with (
-        _core(home, settings, embedded) as core,
-        build_worker(core.library, settings, core.outside, core.bus, core.temporal) as worker,
-    ):
-        gateway, temporal, url = _Gateway(home, settings, core), core.temporal, _local_url(listener)
-
-        def announce() -> None:
-            server = {
-                "address": temporal.client.service_client.config.target_host,
-                "namespace": temporal.client.namespace,
-                "ui": embedded.ui if embedded else None,
-                "pid": embedded.pid if embedded else None,
-            }
-            home.write_service_record(
-                ServiceRecord(os.getpid(), background, url, gateway.admission.command_token, server)
-            )
+    async with _core(home, settings, embedded) as core, core.workers() as workers:
+        gateway = _Gateway(core, listener)
 
         async def after_temporal_restart() -> None:
-            announce()
-            await temporal.prepare_namespace(embedded)  # Its database may be a new one.
+            gateway.announce(embedded, background=background)
+            await core.temporal.prepare_namespace(embedded)  # Its database may be a new one.
 
         async with gateway.http.serve(listener):
-            jobs: list[Coroutine[Any, Any, Any]] = [
-                worker.run(),
+            jobs = [
+                workers.run(),
+                # Open requests are not waited for, since their turns take no further step here.
+                process.drain_on_sigterm(workers.drain, settings),
                 *gateway.jobs(),
-                watch_commands(home, core.store, settings),
-                expire_checkpoints(gateway.inbox),
+                *core.host_jobs(),
+                *core.relay_jobs(sends=True, receives=True),
             ]
             if embedded:
                 jobs.append(embedded.keep_running(after_temporal_restart))
@@ -160,8 +211,11 @@ async def run_service(
                 process.leave_terminal(home)
             else:
                 ui = f", and Temporal's UI is at {embedded.ui}" if embedded else ""
-                print(f"Perdure is serving at {settings.at_start.public_url or url}{ui}", file=sys.stderr)
-            announce()
+                print(
+                    f"Perdure is serving at {settings.at_start.public_url or gateway.url}{ui}",
+                    file=sys.stderr,
+                )
+            gateway.announce(embedded, background=background)
             await run_until_one_ends(*jobs)
 
 

@@ -7,7 +7,7 @@ import signal
 import socket
 import sys
 import time
-from collections.abc import Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from logging.handlers import RotatingFileHandler
 from typing import Any, BinaryIO
@@ -34,6 +34,16 @@ def run_until_signalled(main: Coroutine[Any, Any, None]) -> None:
             await task
 
     uvloop.run(guarded())
+
+
+async def drain_on_sigterm(drain: Callable[[], Awaitable[object]], settings: LiveSettings) -> None:
+    """Returns when the process may end. A second SIGTERM, like any SIGINT, ends it at once."""
+    loop, asked = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_signal_handler(signal.SIGTERM, asked.set)
+    await asked.wait()
+    loop.add_signal_handler(signal.SIGTERM, signal.raise_signal, signal.SIGINT)
+    with suppress(TimeoutError):
+        await asyncio.wait_for(drain(), settings.last_valid.drain_seconds)
 
 
 def start_logging(home: Home, settings: LiveSettings, name: str, *, to_terminal: bool) -> None:
@@ -67,7 +77,7 @@ def claim_home(home: Home, *, background: bool) -> BinaryIO | None:
                 raise PerdureError(f"`perdure serve` is already running for this home (pid {other.pid}).")
             if other.pid != asked:
                 with suppress(ProcessLookupError):
-                    os.kill(asked := other.pid, signal.SIGTERM)
+                    os.kill(asked := other.pid, signal.SIGINT)
         if time.monotonic() > deadline:
             raise PerdureError("This home's service does not give way: stop it with `perdure down`.")
         time.sleep(0.02)

@@ -237,6 +237,11 @@ class Options(Section):
     """None: the usual port if it is free. 0: any free port."""
     public_url: HttpUrl | None = None
     api_key: Key | None = Field(None, repr=False)
+    steps_at_once: int = Field(2000, ge=2)
+    """Model calls and commands, in each worker. They wait far more than they work."""
+    drain_seconds: float = Field(25, ge=0)
+    """How long a process goes on after SIGTERM with what it has in hand."""
+    metrics_port: int | None = Field(None, ge=1, le=65535)
     session_idle_seconds: float = Field(300, gt=0, le=86_400)
     """How long a session's workflow waits for another message before it completes."""
     service_idle_seconds: float = Field(3600, gt=0)
@@ -283,5 +288,5 @@ class Settings(Options):
 
     def needs_restart_for(self, other: "Settings") -> list[str]:
         """The settings that differ and that a process reads only when it starts."""
-        names = ("database_url", "host", "port", "temporal")
+        names = ("database_url", "host", "port", "temporal", "steps_at_once", "metrics_port")
         return [name for name in names if getattr(self, name) != getattr(other, name)]

@@ -41,7 +41,7 @@ async def check(scene: Scene, client: ModelClient, claim: AssistantMessage) -> M
     if goal is None or goal.kind == "judge":  # A fork of a fork does not know its goal.
         finding = await _ask_judge(scene, client, goal.check) if goal else None
         return finding if isinstance(finding, ModelStep) else await _act_on(scene, claim, finding)
-    environment = scene.checkpointer.environment_for(scene.key.session, scene.session.workspace)
+    environment = scene.hosts.environment_for(scene.key.session, scene.session.workspace)
     # Through the ledger like any command, so that a crash re-attaches to it and a stop ends it.
     intent = await scene.store.read(ledger.intent, scene.key)
     about = (
@@ -51,6 +51,7 @@ async def check(scene: Scene, client: ModelClient, claim: AssistantMessage) -> M
         scene.library,
         SideWork(scene.store, client),
         scene.confiner.live,
+        scene.hosts,
     )
     context = ToolContext(scene.key, environment, 0, scene.store, intent, *about)
     context.confine(

@@ -4,8 +4,8 @@ from functools import lru_cache
 
 from perdure.bus import Bus
 from perdure.checkpoints import Checkpointer
-from perdure.environments.base import EnvironmentFor
 from perdure.errors import SettingsError
+from perdure.hosts.directory import Hosts
 from perdure.library.shelf import Library
 from perdure.models.apis.base import Json
 from perdure.models.client import ModelClient
@@ -14,11 +14,10 @@ from perdure.models.tool_schemas import portable
 from perdure.schemas.control import ModelRequest, ModelStep
 from perdure.schemas.messages import AssistantMessage, ToolResult
 from perdure.settings.live import LiveSettings
-from perdure.steps import budgets, checking, compacting, goals, recalling, replying
+from perdure.steps import budgets, checking, compacting, furnishing, goals, recalling, replying
 from perdure.steps.conversations import Conversations
 from perdure.steps.scene import ASK_THE_STORE, Scene
 from perdure.store import turns
-from perdure.store.database import Store
 from perdure.tools.confining import Confiner
 from perdure.tools.registry import Registry
 
@@ -26,23 +25,23 @@ from perdure.tools.registry import Registry
 class StepRunner:
     def __init__(
         self,
-        store: Store,
+        hosts: Hosts,
         registry: Registry,
         settings: LiveSettings,
         bus: Bus,
         client: ModelClient,
-        environment_for: EnvironmentFor,
         confiner: Confiner,
         library: Library,
     ) -> None:
         self._library = library
-        self._store = store
+        self._hosts = hosts
+        self._store = store = hosts.store
         self._registry = registry
         self._settings = settings
         self._bus = bus
         self._client = client
         self._confiner = confiner
-        self._checkpointer = Checkpointer(store, environment_for)
+        self._checkpointer = Checkpointer(store, hosts.environment_for)
         self._conversations = Conversations(store)
 
     async def run(self, request: ModelRequest) -> ModelStep:
@@ -56,8 +55,12 @@ class StepRunner:
         if not isinstance(found, tuple):
             return found or ASK_THE_STORE
         due, conversation = found
+        if not self._hosts.has(due.session.workspace):
+            return ASK_THE_STORE
         parts = self._settings.last_valid, self._store, self._bus, self._checkpointer, self._confiner
-        scene = Scene(request, due.turn, due.session, conversation, *parts, self._library)
+        scene = Scene(request, due.turn, due.session, conversation, *parts, self._library, self._hosts)
+        if furnishing.is_needed(conversation):
+            return await furnishing.furnish(scene)
         try:
             scene.settings = self._settings.for_turn(due.turn)
             lineup(scene.settings, due.session.model)

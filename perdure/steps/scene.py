@@ -12,6 +12,7 @@ from sqlalchemy import Connection
 from perdure.bus import Bus
 from perdure.checkpoints import Checkpointer
 from perdure.context.conversation import Conversation
+from perdure.hosts.directory import Hosts
 from perdure.library.shelf import Library
 from perdure.models.apis.base import Prompt
 from perdure.models.client import ModelClient
@@ -53,6 +54,7 @@ class Scene:
     checkpointer: Checkpointer
     confiner: Confiner
     library: Library
+    hosts: Hosts
 
     @property
     def key(self) -> StepKey:

@@ -9,7 +9,7 @@ from perdure.store import sessions as session_rows
 from perdure.store import summons
 from perdure.store import turns as turn_rows
 from perdure.store.sessions import REF_COLUMNS, WAKING, one_of
-from perdure.store.tables import inbox, outbox, sessions, turns, watches
+from perdure.store.tables import chores, inbox, outbox, sessions, turns, watches
 from perdure.store.turns import ROUSED
 
 _t = turns.c
@@ -55,6 +55,7 @@ _ANY = select(
         exists().where(_OPEN),
         exists().where(WAKING),
         select(watches).exists(),
+        exists().where(chores.c.answer.is_(None)),
         exists().where(outbox.c.status == "pending", outbox.c.channel.is_(None)),
     )
 )

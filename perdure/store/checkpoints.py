@@ -3,11 +3,12 @@
 import time
 from typing import NamedTuple
 
-from sqlalchemy import Connection, delete, func, insert, select, update
+from sqlalchemy import ColumnElement, Connection, delete, exists, func, insert, select, update
 
 from perdure.schemas.control import StepKey
 from perdure.store import sessions, turns
 from perdure.store.tables import checkpoints, effects
+from perdure.store.tables import sessions as session_table
 
 _c = checkpoints.c
 
@@ -57,12 +58,16 @@ def mark(db: Connection, session_id: str, turn: int, *, undone: bool) -> None:
     )
 
 
-def in_workspace(db: Connection, path: str, but: str = "") -> list[tuple[int, int | None]]:
-    query = select(_c.before, _c.after).where(_c.workspace == path, _c.session_id != but)
+def _on(host: str) -> ColumnElement[bool]:
+    return exists().where(session_table.c.id == _c.session_id, session_table.c.host == host)
+
+
+def in_workspace(db: Connection, host: str, path: str, but: str = "") -> list[tuple[int, int | None]]:
+    query = select(_c.before, _c.after).where(_c.workspace == path, _c.session_id != but, _on(host))
     return [(row.before, row.after) for row in db.execute(query)]
 
 
-def expire(db: Connection, before: float) -> set[str]:
+def expire(db: Connection, host: str, before: float) -> set[str]:
     """Returns the workspaces that lost some."""
-    old = delete(checkpoints).where(_c.created_at < before, _c.after.is_not(None))
+    old = delete(checkpoints).where(_c.created_at < before, _c.after.is_not(None), _on(host))
     return set(db.scalars(old.returning(_c.workspace)))

@@ -7,7 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import count
 from pathlib import Path
 from queue import PriorityQueue
-from typing import Concatenate, ParamSpec, Self, TypeVar
+from typing import TYPE_CHECKING, Concatenate, ParamSpec, Self, TypeVar
 
 from sqlalchemy import URL, Connection, Engine, create_engine, event, exc, make_url, select
 from sqlalchemy.engine.interfaces import DBAPIConnection
@@ -16,10 +16,20 @@ from perdure.errors import SettingsError, UnavailableError
 from perdure.store import migrations, summons
 from perdure.store.tables import installation
 
+if TYPE_CHECKING:
+    import psycopg
+
 P = ParamSpec("P")
 T = TypeVar("T")
 
 _POSTGRES_CONNECTIONS = 8
+_NOTICE_A_LOST_SERVER = {
+    "connect_timeout": "5",
+    "tcp_user_timeout": "30000",
+    "keepalives_idle": "15",
+    "keepalives_interval": "5",
+    "keepalives_count": "3",
+}
 _MIGRATION_LOCK = 0x70657264
 
 
@@ -46,6 +56,19 @@ class Store:
         store = cls(_parse_url(database_url, default_file))
         store.id = await store.write(store._migrate)
         return store
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether other machines can reach it."""
+        return not self._sqlite
+
+    async def connect_directly(self) -> "psycopg.AsyncConnection[tuple[object, ...]]":
+        """To Postgres, outside the pool and any transaction."""
+        import psycopg
+
+        options = self._engine.dialect.create_connect_args(self._engine.url)[1]
+        options.pop("context", None)
+        return await psycopg.AsyncConnection.connect(autocommit=True, **options)
 
     async def read(self, query: Callable[Concatenate[Connection, P], T], *args: P.args, **kw: P.kwargs) -> T:
         return await self._run(lambda db: query(db, *args, **kw), write=False)
@@ -143,7 +166,7 @@ def _sqlite_engine(url: URL) -> Engine:
 
 def _postgres_engine(url: URL) -> Engine:
     engine = create_engine(
-        url.update_query_dict({"connect_timeout": "5", **url.query}),
+        url.update_query_dict({**_NOTICE_A_LOST_SERVER, **url.query}),
         hide_parameters=True,
         pool_size=_POSTGRES_CONNECTIONS,
         pool_pre_ping=True,

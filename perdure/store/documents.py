@@ -29,10 +29,6 @@ class Document(NamedTuple):
     is_pinned: bool
     state: State
     changed_at: float
-    mirrored: str | None
-    """The digest of the file, when it was last read or written."""
-    stamp: str | None
-    """Its size and times then."""
 
 
 class Version(NamedTuple):
@@ -132,7 +128,3 @@ def history(
     )
     query = query.where(_v.change == change) if change else query
     return [Version(*row) for row in db.execute(query.order_by(_v.at.desc(), _v.number.desc()).limit(limit))]
-
-
-def unmirrored(db: Connection) -> list[Document]:
-    return where(db, _c.digest.is_distinct_from(_c.mirrored), _c.kind != "knowledge")

@@ -47,9 +47,9 @@ class Agenda(NamedTuple):
     """Another workflow run that had work in hand. How it ended must be known before going on."""
 
 
-def agenda(db: Connection, session_id: str, run_id: str) -> Agenda | None:
+def agenda(db: Connection, session_id: str, run_id: str, host: str) -> Agenda | None:
     """The session's open turn, or else a new one for the oldest waiting message."""
-    if not (session := session_rows.locked(db, session_id)):
+    if not (session := session_rows.locked(db, session_id)) or session.ref.host != host:
         return None
     turn = turns.open_turn(db, session_id)
     if session.run_id != run_id:

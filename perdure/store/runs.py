@@ -14,7 +14,7 @@ from perdure.schemas.messages import UserMessage
 from perdure.schemas.records import Outcome, Submission
 from perdure.schemas.tasks import JobOrders, Task
 from perdure.schemas.text import clip, event
-from perdure.store import documents, inbox, job_news, jobs, skill_uses, users
+from perdure.store import documents, hosts, inbox, job_news, jobs, skill_uses, users
 from perdure.store import sessions as session_rows
 from perdure.store import turns as turn_rows
 from perdure.store.tables import job_runs, sessions, turns
@@ -44,10 +44,10 @@ _NEXT_DUE = (
     .order_by(_c.position)
     .limit(1)
 )
-_PARKED = (
-    select(func.count())
-    .join_from(job_runs, turns, turns.c.session_id == _c.session_id)
-    .where(_c.status == "running", turns.c.status == "open", turns.c.parked.is_not(None))
+_PARKED = select(func.count()).where(
+    _c.status == "running",
+    exists().where(turns.c.session_id == _c.session_id, turns.c.status == "open", turns.c.parked.is_not(None))
+    | exists().where(sessions.c.id == _c.session_id, sessions.c.host.in_(hosts.AWAY)),
 )
 
 

@@ -73,7 +73,7 @@ ACTIVE = union(
     select(inbox.c.session_id).where(WAKING),
     select(watches.c.session_id),
 )
-REF_COLUMNS = (sessions.c.id, sessions.c.name, sessions.c.owner, sessions.c.channel)
+REF_COLUMNS = (sessions.c.id, sessions.c.name, sessions.c.owner, sessions.c.channel, sessions.c.host)
 
 _INSERT = insert(sessions)
 _UPDATE = update(sessions).where(sessions.c.id == bindparam("session"))
@@ -99,7 +99,7 @@ _WORKSPACE = select(sessions.c.workspace).where(sessions.c.id == bindparam("sess
 
 
 def ref(row: Row[*tuple[Any, ...]]) -> SessionRef:
-    return SessionRef(id=row.id, name=row.name, owner=row.owner, channel=row.channel)
+    return SessionRef(id=row.id, name=row.name, owner=row.owner, channel=row.channel, host=row.host)
 
 
 def find(db: Connection, owner: str, name: str) -> SessionRef | None:
@@ -114,17 +114,22 @@ def get(db: Connection, owner: str, name: str) -> SessionRef:
 
 
 def create(db: Connection, owner: str, new: NewSession, **columns: object) -> SessionRef:
-    session = SessionRef(id=secrets.token_hex(8), name=new.name, owner=owner, channel=new.channel)
+    session = SessionRef(
+        id=secrets.token_hex(8), name=new.name, owner=owner, channel=new.channel, host=new.workspace.host
+    )
     now = time.time()
     fields = {"profile": "default", "workspace": new.workspace, "prompt": new.prompt, "policy": new.policy}
     fields |= {"turns": 0, "context": Context(), "context_version": 0, "root_id": session.id}
     fields |= {"requester": owner, "party": ""}
     db.execute(_INSERT, {**session.model_dump(), **fields, "started_at": now, "updated_at": now, **columns})
-    path = os.path.realpath(new.workspace.path)
-    if owner == OWNER and not db.scalar(_KNOWN_WORKSPACE, {"path": path}):
-        db.execute(insert(workspaces), {"path": path})
+    note_workspace(db, owner, new.workspace)
     transcript.begin_with(db, session.id, new.history)
     return session
+
+
+def note_workspace(db: Connection, owner: str, workspace: Workspace) -> None:
+    if owner == OWNER and not db.scalar(_KNOWN_WORKSPACE, row := {"path": os.path.realpath(workspace.path)}):
+        db.execute(insert(workspaces), row)
 
 
 def lock(db: Connection, session_id: str) -> bool:

@@ -77,6 +77,7 @@ users = Table(
     Column("role", Text, nullable=False),
     Column("disabled", Boolean, nullable=False),
     *(Column(name, Text) for name in ("key_hash", "link_code_hash")),
+    Column("host", Text),  # Of their workspace, once they have one.
     Column("link_code_expires_at", Double),
     Index("users_by_key", "key_hash"),
 )
@@ -113,6 +114,25 @@ credentials = Table(
     Column("value", Text, nullable=False),
 )
 
+hosts = Table(
+    "hosts",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("workspaces", Json(Workspace), nullable=False),
+    Column("machine", Text, nullable=False),
+    Column("seen_at", Double),
+)
+
+chores = Table(
+    "chores",
+    metadata,
+    Column("id", Text, primary_key=True),
+    *(Column(name, Text, nullable=False) for name in ("host", "kind")),
+    Column("request", LargeBinary, nullable=False),
+    Column("asked_at", Double, nullable=False),
+    Column("answer", LargeBinary),
+)
+
 # The folders in which the owner has begun sessions, to be hidden from everyone else.
 workspaces = Table("workspaces", metadata, Column("path", Text, primary_key=True))
 
@@ -129,6 +149,7 @@ sessions = Table(
     Column("profile", Text, nullable=False),
     Column("channel", Text, nullable=False),
     Column("workspace", Json(Workspace), nullable=False),
+    Column("host", Text, nullable=False),  # The workspace's again, for SQL.
     Column("prompt", Json(str), nullable=False),
     Column("model", Text),
     Column("context", Json(Context), nullable=False),
@@ -383,7 +404,7 @@ documents = Table(
     Column("version", Integer, nullable=False),
     *(Column(name, Boolean, nullable=False) for name in ("is_executable", "is_pinned")),
     Column("changed_at", Double, nullable=False),
-    *(Column(name, Text) for name in ("digest", "mirrored", "stamp")),
+    Column("digest", Text),
     UniqueConstraint("path", name="documents_by_path"),
     Index("documents_by_kind", "kind", "scope"),
 )
@@ -403,6 +424,14 @@ versions = Table(
     Column("at", Double, nullable=False),
     Column("gzipped", LargeBinary),
     Index("versions_by_change", "change"),
+)
+
+copies = Table(
+    "copies",
+    metadata,
+    _document_id(),
+    Column("host", Text, primary_key=True),
+    *(Column(name, Text) for name in ("digest", "stamp")),
 )
 
 notes = Table(

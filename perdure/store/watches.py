@@ -8,7 +8,7 @@ import re
 import time
 from typing import NamedTuple
 
-from sqlalchemy import ColumnElement, Connection, delete, insert, select, update
+from sqlalchemy import ColumnElement, Connection, bindparam, delete, insert, select, update
 
 from perdure.errors import UsageError
 from perdure.schemas.control import StepKey
@@ -17,6 +17,7 @@ from perdure.schemas.tasks import ON_DUTY, Task
 from perdure.schemas.text import event
 from perdure.store import inbox, sessions
 from perdure.store.tables import inbox as inbox_table
+from perdure.store.tables import sessions as session_table
 from perdure.store.tables import watches
 
 COMMAND, EVENT, TIME = "command:", "event:", "time:"
@@ -25,7 +26,10 @@ EVENT_NAME = re.compile(r"\w[\w.:-]{0,63}")
 EVENT_NAME_RULE = "An event's name is 1 to 64 letters, digits and the marks _ . : -"
 
 _c = watches.c
-_COMMANDS = select(_c.session_id, _c.subject).where(_c.subject.startswith(COMMAND))
+_ITS_HOST = select(session_table.c.host).where(session_table.c.id == _c.session_id).scalar_subquery()
+_COMMANDS = select(_c.session_id, _c.subject).where(
+    _c.subject.startswith(COMMAND), bindparam("host") == _ITS_HOST
+)
 
 
 class Watch(NamedTuple):
@@ -72,8 +76,8 @@ def subjects(db: Connection, session_id: str) -> list[str]:
     return list(db.scalars(select(_c.subject).where(_c.session_id == session_id)))
 
 
-def commands(db: Connection) -> list[Watch]:
-    return [Watch(*row) for row in db.execute(_COMMANDS)]
+def commands(db: Connection, host: str) -> list[Watch]:
+    return [Watch(*row) for row in db.execute(_COMMANDS, {"host": host})]
 
 
 def fire(db: Connection, /, watch: Watch, news: str, **columns: object) -> bool:

@@ -39,6 +39,10 @@ class TemporalConnection:
         """Named after the store, so that workers of two stores never take each other's work."""
         return f"perdure-{self.store_id}"
 
+    def queue_of_host(self, host: str) -> str:
+        """A session's whole workflow runs there, so that every step is dispatched eagerly."""
+        return f"{self.task_queue}@{host}"
+
     def queue_of(self, channel: str | None) -> str:
         """Only the process that holds a channel's connection polls its queue."""
         return f"{self.task_queue}-{channel}" if channel else self.task_queue

@@ -2,12 +2,25 @@
 
 import asyncio
 import logging
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
-from temporalio.common import TypedSearchAttributes, WorkflowIDConflictPolicy
+from temporalio.client import WorkflowFailureError
+from temporalio.common import Priority, TypedSearchAttributes, WorkflowIDConflictPolicy
 from temporalio.service import RPCError
 
-from perdure.schemas.control import WORKFLOW_TASK_TIMEOUT, DeliveryInput, SessionInput, Workflow
+from perdure.errors import PerdureError, UnavailableError
+from perdure.schemas.control import (
+    AWAITED,
+    IN_BULK,
+    UNAVAILABLE,
+    WORKFLOW_TASK_TIMEOUT,
+    DeliveryInput,
+    SessionInput,
+    Workflow,
+)
+from perdure.schemas.records import SessionRef
 from perdure.settings.live import LiveSettings
 from perdure.store.summons import Deliver, Interrupt, Summons, Wake
 from perdure.temporal.attributes import initial
@@ -39,18 +52,20 @@ class Signals:
                 Workflow.DELIVERY,
                 delivery,
                 f"delivery/{self._temporal.store_id}/{summons.lane}",
+                task_queue=self._temporal.task_queue,
                 start_signal=signal,
             )
             return
         session = summons.session
-        idle_seconds = (
-            0 if session.channel in ("subagent", "cron") else self._settings.last_valid.session_idle_seconds
-        )
+        is_bulk = session.channel in ("subagent", "cron")
+        idle_seconds = 0 if is_bulk else self._settings.last_valid.session_idle_seconds
         has_attributes = self._temporal.has_search_attributes
         await self._start(
             Workflow.SESSION,
             SessionInput(session=session.id, idle_seconds=idle_seconds),
             session.workflow_id,
+            task_queue=self._temporal.queue_of_host(session.host),
+            priority=Priority(IN_BULK if is_bulk else AWAITED, fairness_key=session.owner),
             start_signal={Wake: "wake", Interrupt: "interrupt"}.get(type(summons)),
             start_signal_args=summons[1:],
             search_attributes=initial(session.channel, session.owner)
@@ -59,6 +74,31 @@ class Signals:
             static_summary=f"A {session.channel} session of {session.owner}",
         )
 
+    async def send_chore(self, host: str, chore_id: str) -> Callable[[], Awaitable[None]]:
+        """Unlike a summons, this raises UnavailableError if it is lost. So does what it returns."""
+        with _as_an_outage():
+            handle = await self._temporal.client.start_workflow(
+                Workflow.CHORE.value,
+                chore_id,
+                id=f"chore/{chore_id}",
+                id_conflict_policy=WorkflowIDConflictPolicy.USE_EXISTING,
+                task_queue=self._temporal.queue_of_host(host),
+                task_timeout=WORKFLOW_TASK_TIMEOUT,
+                rpc_timeout=RPC_TIMEOUT,
+            )
+
+        async def done() -> None:
+            with _as_an_outage():
+                await handle.result()
+
+        return done
+
+    async def end_left_behind(self, session: SessionRef) -> None:
+        """Only for tidiness: should its host come back, it finds that the session has moved, and ends."""
+        with suppress(RPCError):
+            handle = self._temporal.client.get_workflow_handle(session.workflow_id)
+            await handle.terminate(reason="Moved to another host", rpc_timeout=RPC_TIMEOUT)
+
     async def _start(self, workflow: Workflow, argument: object, workflow_id: str, **options: Any) -> None:
         try:
             await self._temporal.client.start_workflow(
@@ -66,7 +106,6 @@ class Signals:
                 argument,
                 id=workflow_id,
                 id_conflict_policy=WorkflowIDConflictPolicy.USE_EXISTING,
-                task_queue=self._temporal.task_queue,
                 task_timeout=WORKFLOW_TASK_TIMEOUT,
                 rpc_timeout=RPC_TIMEOUT,
                 **options,
@@ -75,3 +114,15 @@ class Signals:
         except RPCError as error:
             self.are_failing = True
             logger.warning("Could not reach the workflow %s: %s", workflow_id, error.message)
+
+
+@contextmanager
+def _as_an_outage() -> Iterator[None]:
+    try:
+        yield
+    except RPCError as error:
+        raise UnavailableError(f"Temporal is not available: {error.message}") from None
+    except WorkflowFailureError as error:
+        if getattr(getattr(error.cause, "cause", None), "type", None) == UNAVAILABLE:
+            raise UnavailableError("The workspace's host cannot reach the database.") from None
+        raise PerdureError("It failed on the workspace's host; see that worker's log.") from None

@@ -29,6 +29,12 @@ class Confiner:
     live: LiveSettings
 
     async def for_files(self, session: Standing, settings: Settings) -> Confinement:
+        if self.store.is_shared:  # A gateway elsewhere may have been given one that has to be masked.
+            credentials = await self.store.read(users.credentials_of, session.ref.owner)
+            self.live.learn_credentials(session.ref.owner, credentials.values())
+        return await self._confinement(session, settings)
+
+    async def _confinement(self, session: Standing, settings: Settings) -> Confinement:
         user, limits = session.ref.owner, settings.sandbox
         others = [] if user == OWNER else await self.store.read(users.owners_workspaces)
         boundary = Boundary(
@@ -61,7 +67,7 @@ class Confiner:
         self.live.learn_credentials(session.ref.owner, credentials.values())
         granted = [pattern.removeprefix(HOST) for pattern in record.granted if pattern.startswith(HOST)]
         hosts = (*settings.sandbox.hosts, *turn.task.hosts, *granted)
-        return replace(await self.for_files(session, settings), hosts=hosts, variables=credentials), record
+        return replace(await self._confinement(session, settings), hosts=hosts, variables=credentials), record
 
 
 def is_trusted(session: Standing, settings: Settings) -> bool:

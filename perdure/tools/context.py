@@ -12,6 +12,7 @@ from typing import IO, cast
 from perdure.context import view
 from perdure.environments.base import Environment
 from perdure.errors import CheckpointError, PerdureError, ToolError, UnavailableError
+from perdure.hosts.directory import Hosts
 from perdure.library.shelf import Library
 from perdure.safety.masking import Masker
 from perdure.sandbox.boundary import Confinement
@@ -43,6 +44,7 @@ class ToolContext:
     library: Library
     side_work: SideWork
     live: LiveSettings
+    hosts: Hosts
     is_checkpointed: bool = False
     confinement: Confinement | None = None
 

@@ -103,7 +103,9 @@ async def _act(context: ToolContext, action: str, name: str, wishes: Wishes) -> 
         return fence("\n".join(lines)) if lines else "It has not run yet."
     if action == "run":
         job = (await store.write(managing.in_hand, owner, name, by)).definition
-        run = await Dispatcher(context.library, context.live).trigger(job, "manual", context.call_id)
+        run = await Dispatcher(context.hosts, context.library, context.live).trigger(
+            job, "manual", context.call_id
+        )
         return f"Its run is {run.status}, and its result will be delivered as usual."
     changed = await store.write(managing.CHANGES[action], owner, name, by)
     return "Removed." if action == "remove" else _shown(managing.summary(changed))

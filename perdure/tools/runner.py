@@ -7,27 +7,27 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, Literal
 
 from perdure.bus import Bus
 from perdure.checkpoints import Checkpointer
-from perdure.environments.base import EnvironmentFor
 from perdure.environments.ending import end_commands
 from perdure.errors import CheckpointError, SettingsError, ToolError, UnavailableError
+from perdure.hosts.directory import Hosts
 from perdure.library.shelf import Library
 from perdure.models.targets import ASSUMED_WINDOW, resolve
 from perdure.safety.masking import placeholder_in
 from perdure.schemas.control import LONGEST_SLEEP, StepKey, ToolStep
 from perdure.schemas.events import Joined, Notice, ToolProgress
-from perdure.schemas.messages import ToolResult
+from perdure.schemas.messages import OUTCOME_UNKNOWN, ToolResult
 from perdure.schemas.records import Intent, Waiting
 from perdure.schemas.tasks import Policy
 from perdure.settings.live import LiveSettings
 from perdure.settings.options import Settings
 from perdure.side_work import SideWork
 from perdure.store import ledger, subagents
-from perdure.store.database import ConflictError, Store
+from perdure.store.database import ConflictError
 from perdure.store.ledger import CallState
 from perdure.tools import policy, results, stored
 from perdure.tools.confining import Confiner
@@ -40,35 +40,37 @@ logger = logging.getLogger(__name__)
 
 _OUTPUT_LIMIT = 30_000
 
-OUTCOME_UNKNOWN = (
-    "This call was interrupted and its outcome is unknown: it may have had all, some or none of its "
-    "effect. It was not run again. Check before you repeat it."
-)
-
 
 @dataclass
 class ToolRunner:
-    store: Store
+    hosts: Hosts
     registry: Registry
     settings: LiveSettings
     bus: Bus
-    environment_for: EnvironmentFor
     confiner: Confiner
     gate: Gate
     library: Library
     side_work: SideWork
 
-    @cached_property
-    def _checkpointer(self) -> Checkpointer:
-        return Checkpointer(self.store, self.environment_for)
+    def __post_init__(self) -> None:
+        self.store, self.environment_for = self.hosts.store, self.hosts.environment_for
+        self._checkpointer = Checkpointer(self.store, self.environment_for)
 
     async def run(self, key: StepKey) -> ToolStep:
         state = await self.store.read(ledger.call_state, key)
-        if state is None or not (state.result or state.turn.may_go_on):
+        if not (state and (state.result or state.turn.may_go_on) and self.hosts.has(state.session.workspace)):
             return ToolStep(status="skipped")
         settings = self.settings.best_for(state.turn)
         environment = self.environment_for(key.session, state.session.workspace)
-        about = state.session, state.turn.task, settings, self.library, self.side_work, self.settings
+        about = (
+            state.session,
+            state.turn.task,
+            settings,
+            self.library,
+            self.side_work,
+            self.settings,
+            self.hosts,
+        )
         context = ToolContext(
             key, environment, _output_limit(settings, state), self.store, state.intent, *about
         )

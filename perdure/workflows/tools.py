@@ -7,9 +7,11 @@ from datetime import timedelta
 from typing import cast
 
 from temporalio import workflow
+from temporalio.common import Priority
 from temporalio.exceptions import WorkflowAlreadyStartedError
 
 from perdure.schemas.control import (
+    IN_BULK,
     WORKFLOW_TASK_TIMEOUT,
     Activity,
     Child,
@@ -102,6 +104,7 @@ async def _start(child: Child) -> None:
             parent_close_policy=workflow.ParentClosePolicy.ABANDON,
             cancellation_type=workflow.ChildWorkflowCancellationType.ABANDON,
             task_timeout=WORKFLOW_TASK_TIMEOUT,
+            priority=Priority(IN_BULK),  # The fairness key is inherited.
             search_attributes=attributes_for_child(),
             static_summary="A subagent",
         )

@@ -2,20 +2,17 @@
 
 import asyncio
 import base64
-import os
 import re
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import filetype
 from cachetools import LRUCache, TTLCache
 
 from perdure import timing
-from perdure.environments import local_files
-from perdure.errors import ToolError, UsageError
+from perdure.errors import PerdureError, ToolError, UnavailableError, UsageError
 from perdure.gateway.channels.base import Channel, ChannelError, Profile, RefusedError
 from perdure.schemas.chat import Attachment, Inbound, Place, Remark
 from perdure.schemas.text import clip, event
@@ -30,6 +27,9 @@ _MAX_IMAGE_BYTES = 3_750_000
 """As base64, that is the 5 MB that Anthropic takes."""
 _LOOKUP_SECONDS = 5
 _DOWNLOAD_SECONDS = 120
+
+Save = Callable[[str, bytes], Awaitable[str]]
+"""Puts a file by that name into the workspace, and returns its path."""
 
 
 @dataclass
@@ -82,8 +82,7 @@ class Reader:
     async def name_of(self, account: str) -> str:
         return (await self.profile_of(account) or Profile(account)).name
 
-    async def read(self, message: Inbound, heard_until: float, folder: Path) -> Reading:
-        """Files go into `folder`."""
+    async def read(self, message: Inbound, heard_until: float, save: Save) -> Reading:
         reading, place = Reading(), message.place
         if (place.is_group or _thread_of(place)) and (said := await self._discussion(place, heard_until)):
             reading.events.append(event("Said in this chat before the message, and not to you.", said))
@@ -96,7 +95,7 @@ class Reader:
             reading.events.append(event("The message quotes this.", clip(message.quote, _QUOTE_CHARACTERS)))
         taken = enumerate(message.attachments[:MAX_ATTACHMENTS], 1)
         for each in await asyncio.gather(
-            *(self._fetch(message, file, folder, number) for number, file in taken)
+            *(self._fetch(message, file, save, number) for number, file in taken)
         ):
             reading.events += each.events
             reading.images += each.images
@@ -132,13 +131,14 @@ class Reader:
             for each, limit in zip(remarks, limits, strict=False)
         )
 
-    async def _fetch(self, message: Inbound, attachment: Attachment, folder: Path, number: int) -> Reading:
+    async def _fetch(self, message: Inbound, attachment: Attachment, save: Save, number: int) -> Reading:
         try:
             async with asyncio.timeout(_DOWNLOAD_SECONDS):  # The conversation's next message waits for this.
                 name, data = await self._download(message, attachment)
-            path = folder / (f"{number}-" * (number > 1) + _file_name(name))
-            await asyncio.to_thread(_save, path, data)
-        except (ChannelError, ToolError, OSError) as error:  # A timeout is an OSError.
+            path = await save(f"{number}-" * (number > 1) + _file_name(name), data)
+        except UnavailableError:
+            raise
+        except (ChannelError, PerdureError, ToolError, OSError) as error:  # A timeout is an OSError.
             why = (error.strerror or "It took too long.") if isinstance(error, OSError) else error
             return Reading([event(f"Tell the user that this could not be read. {why}", attachment.name)])
         reading = Reading()
@@ -172,8 +172,3 @@ def _file_name(given: str) -> str:
     """One that needs no quoting, and cannot name another folder or a hidden file."""
     name = re.sub(r"[^\w.+-]+", "_", re.split(r"[/\\]", given)[-1]).lstrip(".-")
     return name[-60:] or "file"
-
-
-def _save(path: Path, data: bytes) -> None:
-    """No link is followed, since a command may have left one in the workspace."""
-    local_files.commit(local_files.stage(f"chat-{os.getpid()}", path, data, 0o022))

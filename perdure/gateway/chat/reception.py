@@ -5,7 +5,6 @@ import os
 import time
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import regex
 from cachetools import TTLCache
@@ -22,10 +21,11 @@ from perdure.gateway.chat.reading import Reader
 from perdure.gateway.inbox import Inbox
 from perdure.gateway.phrases import Phrase
 from perdure.gateway.submissions import Incoming
+from perdure.hosts.chores import SaveFile
 from perdure.scheduling import defining
 from perdure.schemas.chat import Inbound, Language, Place
 from perdure.schemas.parcels import Say
-from perdure.schemas.records import Turn
+from perdure.schemas.records import Turn, Workspace
 from perdure.schemas.rights import User
 from perdure.store import accounts, arrivals, chats, job_news, outbox, sessions, turns, users
 from perdure.store import inbox as inbox_rows
@@ -214,19 +214,24 @@ class Reception:
     async def _with_surroundings(self, case: _Case, incoming: Incoming) -> tuple[Incoming, str | None]:
         """Also what to tell the sender now."""
 
-        def look(db: Connection) -> tuple[str, int, Turn | None, list[tuple[float, str]]]:
+        def look(db: Connection) -> tuple[Workspace | None, int, Turn | None, list[tuple[float, str]]]:
             delivered = job_news.recent_results(db, case.message, case.chat.told_until)
             session = sessions.find(db, incoming.owner, case.chat.session_name)
             if not (session and (workspace := sessions.workspace(db, session.id))):
-                return str(self._inbox.home.workspaces / incoming.owner), 0, None, delivered
+                return None, 0, None, delivered
             in_line = inbox_rows.count(db, session.id, "join", "queue")
-            return workspace.path, in_line, turns.open_turn(db, session.id), delivered
+            return workspace, in_line, turns.open_turn(db, session.id), delivered
 
         workspace, in_line, turn, delivered = await self._store.read(look)
         if in_line >= MAX_IN_LINE:
             raise UsageError(case.say(phrases.TOO_MANY, count=in_line))
-        folder = Path(os.path.realpath(workspace), "attachments", case.arrival.id[:8])
-        reading = await self._reader.read(case.message, case.chat.heard_until, folder)
+
+        async def save(name: str, data: bytes) -> str:
+            where = workspace or await self._inbox.workspace_for(incoming)
+            chore = SaveFile(workspace=where, name=f"attachments/{case.arrival.id[:8]}/{name}", data=data)
+            return await self._inbox.hosts.have_done(chore)
+
+        reading = await self._reader.read(case.message, case.chat.heard_until, save)
         case.chat = case.chat._replace(
             heard_until=max(case.chat.heard_until, case.place.sent_at),
             told_until=delivered[-1][0] if delivered else case.chat.told_until,

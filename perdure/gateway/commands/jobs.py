@@ -40,7 +40,7 @@ async def _cron(call: Call) -> Answer:
     if action == "run":
         job = (await inbox.store.write(managing.in_hand, owner, name, by)).definition
         key = call.incoming.idempotency_key or secrets.token_hex(8)
-        run = await Dispatcher(inbox.library, inbox.settings).trigger(job, "manual", key)
+        run = await Dispatcher(inbox.hosts, inbox.library, inbox.settings).trigger(job, "manual", key)
         return Answer(
             call.say(phrases.RUN_SKIPPED if run.status == "skipped" else phrases.RUN_BEGUN, why=run.result)
         )

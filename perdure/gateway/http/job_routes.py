@@ -89,7 +89,7 @@ class JobRoutes:
                 id=job_id,
                 owner=user,
                 requester=user,
-                workspace=session.workspace if session else self._workspace(user, body, settings),
+                workspace=session.workspace if session else await self._workspace(user, body, settings),
                 session=session and session.ref.name,
             )
             if job.kind != "reminder":
@@ -103,12 +103,12 @@ class JobRoutes:
         )
         return await self._saved(await inbox.store.read(jobs.named, user, body.name), *warnings)
 
-    def _workspace(self, user: str, body: _NewJob, settings: Settings) -> Workspace:
+    async def _workspace(self, user: str, body: _NewJob, settings: Settings) -> Workspace:
         if body.workspace and not (body.workspace.is_absolute() and body.workspace.is_dir()):
             raise UsageError(f"The workspace {body.workspace} is not a folder.")
         submissions.check_workspace(body.workspace, self.inbox.home, settings)
-        return submissions.workspace_for(
-            user, body.workspace, body.shell or os.environ, body.umask, self.inbox.home
+        return await self.inbox.hosts.workspace_for(
+            user, body.workspace, body.shell or os.environ, body.umask
         )
 
     async def edit(self, request: web.Request) -> web.Response:

@@ -1,7 +1,7 @@
 """The routes that search sessions, and bring in those held elsewhere."""
 
 import asyncio
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from aiohttp import web
@@ -13,7 +13,7 @@ from perdure.gateway.http.wire import CALLER, json_response, parse_body, parse_q
 from perdure.gateway.inbox import Inbox
 from perdure.gateway.submissions import Incoming, check_name, check_workspace, new_session
 from perdure.schemas.imports import ImportedSession
-from perdure.schemas.records import NewSession
+from perdure.schemas.records import NewSession, Workspace
 from perdure.store import imports, search
 from perdure.store.sessions import OWNER
 
@@ -51,7 +51,8 @@ class SearchRoutes:
         require_owner(request)
         body = await parse_body(request, _Import)
         check_workspace(body.workspace, self.inbox.home, self.inbox.settings.for_shell(body.settings))
-        prepared = await asyncio.to_thread(self._prepare, body)
+        workspace = await self.inbox.hosts.workspace_for(OWNER, body.workspace, body.shell, body.umask)
+        prepared = await asyncio.to_thread(self._prepare, body, workspace)
 
         def record(db: Connection) -> list[imports.Result]:
             both = zip(prepared, body.sessions, strict=True)
@@ -61,10 +62,10 @@ class SearchRoutes:
         await recall.fresh(self.inbox.store)
         return json_response(results)
 
-    def _prepare(self, body: _Import) -> list[NewSession]:
+    def _prepare(self, body: _Import, workspace: Workspace) -> list[NewSession]:
         masker = self.inbox.settings.masker_for(OWNER)
-        incoming = Incoming(OWNER, "cli", "", None, None, body.shell, workspace=body.workspace)
-        blank, _ = new_session(replace(incoming, umask=body.umask), self.inbox.home, masker, is_new=True)
+        incoming = Incoming(OWNER, "cli", "", None, None, body.shell)
+        blank, _ = new_session(incoming, workspace, self.inbox.hosts, masker, is_new=True)
         prepared = []
         for given in body.sessions:
             history = [m.model_copy(update={"content": masker.mask(m.content)}) for m in given.history()]

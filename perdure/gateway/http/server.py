@@ -1,5 +1,6 @@
 """The web application: its routes, and how errors are told."""
 
+import asyncio
 import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -8,7 +9,6 @@ from socket import socket
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
-from sqlalchemy import select
 
 from perdure.errors import (
     ForbiddenError,
@@ -25,6 +25,7 @@ from perdure.gateway.http.channel_routes import ChannelRoutes
 from perdure.gateway.http.command_routes import CommandRoutes
 from perdure.gateway.http.event_routes import EventRoutes
 from perdure.gateway.http.hook_routes import HookRoutes
+from perdure.gateway.http.host_routes import HostRoutes
 from perdure.gateway.http.job_routes import JobRoutes
 from perdure.gateway.http.library_routes import LibraryRoutes
 from perdure.gateway.http.model_routes import ModelRoutes
@@ -37,6 +38,8 @@ from perdure.gateway.inbox import Inbox
 from perdure.gateway.switchboard import Switchboard
 from perdure.gateway.timekeeper import Timekeeper
 from perdure.gateway.tutor import Tutor
+from perdure.hosts.directory import HostAwayError
+from perdure.store import hosts
 from perdure.temporal.connection import TemporalConnection
 
 logger = logging.getLogger(__name__)
@@ -49,6 +52,7 @@ _STATUSES: dict[type[PerdureError], tuple[int, str]] = {
     ForbiddenError: (403, "forbidden"),
     NotFoundError: (404, "not_found"),
     UnavailableError: (503, "unavailable"),
+    HostAwayError: (503, "host_away"),
 }
 
 
@@ -60,11 +64,14 @@ class HttpServer:
     switchboard: Switchboard
     timekeeper: Timekeeper
     tutor: Tutor
+    _is_draining: bool = False
+    _open_requests: int = 0
 
     @asynccontextmanager
     async def serve(self, listener: socket) -> AsyncIterator[None]:
         app = web.Application(
-            middlewares=[self._explain_errors, self.admission.admit], client_max_size=MAX_BODY_BYTES
+            middlewares=[self._count, self._explain_errors, self.admission.admit],
+            client_max_size=MAX_BODY_BYTES,
         )
         app.add_routes(
             [
@@ -80,6 +87,7 @@ class HttpServer:
                 *EventRoutes(self.inbox).routes(),
                 *ApprovalRoutes(self.inbox).routes(),
                 *UserRoutes(self.inbox).routes(),
+                *HostRoutes(self.inbox).routes(),
                 *ModelRoutes(self.inbox).routes(),
             ]
         )
@@ -87,19 +95,42 @@ class HttpServer:
         runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.1)
         await runner.setup()
         try:
-            await web.SockSite(runner, listener, backlog=2048).start()
+            self._site = web.SockSite(runner, listener, backlog=2048)
+            await self._site.start()
             yield
         finally:
             await runner.cleanup()
 
+    async def drain(self) -> None:
+        """Take no more connections, and return when no request is open."""
+        self._is_draining = True
+        await self._site.stop()
+        while self._open_requests:
+            await asyncio.sleep(0.05)
+
     async def _health(self, request: web.Request) -> web.Response:
         try:
-            await self.inbox.store.read(lambda db: db.scalar(select(1)))
+            known = await self.inbox.store.read(hosts.everyone)
         except UnavailableError:
             return error_response(503, "The database is not available.", "unavailable")
         if not await self.temporal.is_healthy():
             return error_response(503, "Temporal is not available.", "unavailable")
+        if all(host.is_away for host in known):
+            return error_response(503, "No worker is running.", "unavailable")
+        if self._is_draining:
+            return error_response(503, "This process is about to stop.", "unavailable")
         return json_response({"status": "ok"})
+
+    @web.middleware
+    async def _count(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        self._open_requests += 1
+        try:
+            response = await handler(request)
+            if self._is_draining:
+                response.force_close()
+            return response
+        finally:
+            self._open_requests -= 1
 
     @web.middleware
     async def _explain_errors(self, request: web.Request, handler: Handler) -> web.StreamResponse:

@@ -17,7 +17,7 @@ from perdure.gateway.http.wire import (
 )
 from perdure.gateway.inbox import Inbox
 from perdure.gateway.switchboard import Switchboard
-from perdure.store import contexts, inbox, jobs, outbox, overview, sessions, transcript
+from perdure.store import contexts, hosts, inbox, jobs, outbox, overview, sessions, transcript
 from perdure.store.sessions import Standing
 
 
@@ -68,6 +68,7 @@ class SessionRoutes:
                 }
                 for job in await store.read(jobs.troubled, None if is_admin else owner)
             ],
+            "hosts_away": sorted(await store.read(hosts.away)) if is_admin else [],
             "channels": await self.switchboard.states() if is_admin else [],
         }
         return json_response(work)

@@ -34,6 +34,23 @@ def _of_a_document(table: str, key: list[str], *columns: Any) -> None:
     op.create_table(table, parent, *columns, sa.PrimaryKeyConstraint("document_id", *key))
 
 
+def _create_hosts() -> None:
+    op.create_table(
+        "hosts",
+        sa.Column("name", sa.Text, primary_key=True),
+        *_required(sa.Text, "workspaces", "machine"),
+        sa.Column("seen_at", sa.Double),
+    )
+    op.create_table(
+        "chores",
+        sa.Column("id", sa.Text, primary_key=True),
+        *_required(sa.Text, "host", "kind"),
+        *_required(sa.LargeBinary, "request"),
+        sa.Column("answer", sa.LargeBinary),
+        *_required(sa.Double, "asked_at"),
+    )
+
+
 def _create_library() -> None:
     op.bulk_insert(op.create_table("library", *_required(sa.BigInteger, "generation")), [{"generation": 0}])
     op.create_table(
@@ -43,7 +60,7 @@ def _create_library() -> None:
         *_required(sa.Integer, "version"),
         *_required(sa.Boolean, "is_executable", "is_pinned"),
         *_required(sa.Double, "changed_at"),
-        *(sa.Column(name, sa.Text) for name in ("digest", "mirrored", "stamp")),
+        sa.Column("digest", sa.Text),
         sa.UniqueConstraint("path", name="documents_by_path"),
     )
     op.create_index("documents_by_kind", "documents", ["kind", "scope"])
@@ -56,6 +73,8 @@ def _create_library() -> None:
         sa.Column("gzipped", sa.LargeBinary),
     )
     op.create_index("versions_by_change", "versions", ["change"])
+    held = (sa.Column(name, sa.Text) for name in ("digest", "stamp"))
+    _of_a_document("copies", ["host"], *_required(sa.Text, "host"), *held)
     _of_a_document("notes", ["entry"], *_required(sa.Text, "entry", "source"))
     _of_a_document(
         "skill_uses",
@@ -107,7 +126,7 @@ def _create_users() -> None:
         sa.Column("name", sa.Text, primary_key=True),
         *_required(sa.Text, "role"),
         *_required(sa.Boolean, "disabled"),
-        *(sa.Column(name, sa.Text) for name in ("key_hash", "link_code_hash")),
+        *(sa.Column(name, sa.Text) for name in ("key_hash", "link_code_hash", "host")),
         sa.Column("link_code_expires_at", sa.Double),
     )
     op.create_index("users_by_key", "users", ["key_hash"])
@@ -309,7 +328,7 @@ def upgrade() -> None:
             for name in ("owner", "requester")
         ),
         *_required(sa.Text, "name", "profile", "channel", "workspace", "prompt", "context"),
-        *_required(sa.Text, "policy", "root_id", "party"),
+        *_required(sa.Text, "policy", "root_id", "party", "host"),
         *(
             sa.Column(name, sa.Text)
             for name in ("model", "run_id", "parent_id", "assignment", "duty", "call")
@@ -415,6 +434,7 @@ def upgrade() -> None:
     )
     _create_search()
     _create_approvals_and_audit()
+    _create_hosts()
     _create_library()
     _create_learning()
     _create_outbox_and_chat()

@@ -28,7 +28,7 @@ async def watch_commands(home: Home, store: Store, settings: LiveSettings) -> No
             watchdog.end_overgrown, home.sandboxes, limits.memory_mb, limits.max_processes
         )
         try:
-            for watch in await store.read(watches.commands):
+            for watch in await store.read(watches.commands, home.host):
                 handle = watch.subject.removeprefix(watches.COMMAND)
                 command = LocalCommand(home.spool / watch.session_id / handle, NO_WORKSPACE)
                 if (status := await command.status()).state != "running":

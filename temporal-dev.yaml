@@ -25,6 +25,9 @@ dynamic_config:
   history.transferProcessorMaxPollRPS: 2000
   # When steps wait for a worker, users take turns.
   matching.enableFairness: true
+  # Priorities hold only within a partition, and the default four each cost polls and memory.
+  matching.numTaskqueueReadPartitions: 1
+  matching.numTaskqueueWritePartitions: 1
   # Short histories replay quickly when a restarted worker picks up many sessions at once.
   limit.historyCount.suggestContinueAsNew: 1024
   frontend.enableServerVersionCheck: false

@@ -147,6 +147,10 @@ class Install:
         with self._log.open("a") as log:
             return self.start(*arguments, stdout=log, stderr=log, **options)
 
+    def output(self):
+        """Of all that was started with `start_logged`."""
+        return self._log.read_text()
+
     def serve(self, **options):
         child = self.start_logged("serve", **options)
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 
 from temporalio import activity
@@ -12,6 +13,7 @@ from perdure.bus import Bus
 from perdure.checkpoints import Checkpointer
 from perdure.environments.ending import end_commands
 from perdure.errors import UnavailableError
+from perdure.hosts.chores import make_workspace
 from perdure.hosts.directory import Hosts
 from perdure.schemas.control import Activity, NextMove, OpenTurn, StepKey, TurnEnding
 from perdure.schemas.events import Finished
@@ -19,6 +21,7 @@ from perdure.schemas.records import Outcome, Turn
 from perdure.settings.live import LiveSettings
 from perdure.store import endings, intake, ledger, sessions, stops, turns
 from perdure.store.sessions import Standing
+from perdure.telemetry import observing
 
 _STOPPED_IN_TEMPORAL = Outcome(status="stopped", text="The turn was stopped from Temporal.")
 _TIMED_OUT = Outcome(status="timed out", text="The subagent ran out of time.")
@@ -51,6 +54,8 @@ class TurnActivities:
             elif turn.stop_requested:
                 await self._abandon(session, turn, stops.STOPPED)
             else:
+                with suppress(OSError):  # Its tools will say so.
+                    make_workspace(self.hosts.home, session.workspace)
                 return NextMove(
                     turn=OpenTurn(
                         resume_at=StepKey(session=session_id, turn=turn.number, step=agenda.step),
@@ -88,6 +93,7 @@ class TurnActivities:
         await Checkpointer(self.store, self.environment_for).seal(latest or session)
         if closed := await self.store.write(endings.abandon, key, outcome):
             self.bus.publish(Finished.of(closed))
+            observing.turn_ended(session.ref, closed, session.assignment)
 
 
 async def _was_ended_by_a_person(run_id: str) -> bool:

@@ -1,6 +1,7 @@
 """The memories and skills as they stand, read once for each change."""
 
 import asyncio
+import time
 from contextlib import suppress
 from functools import cached_property, lru_cache
 from typing import NamedTuple, NoReturn
@@ -149,11 +150,12 @@ class Library:
         return await self.mirror.sync(is_deep=is_deep)
 
     async def keep_mirrored(self) -> NoReturn:
-        """For a process with no tutor, whose commands still need skills' files."""
+        """For one of several homes. A skill's other files must reach the rest before anyone asks for them."""
         while True:
+            began = time.monotonic()
             with suppress(UnavailableError, OSError):
-                await self.sync()
-            await asyncio.sleep(_MIRROR_SECONDS)
+                await self.sync(is_deep=True)
+            await asyncio.sleep(min(max(_MIRROR_SECONDS, 20 * (time.monotonic() - began)), 60))
 
     async def fresh(self, scope: str, *, is_deep: bool = False) -> Shelf:
         """With every edit to the files up to now."""

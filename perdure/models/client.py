@@ -16,6 +16,7 @@ from perdure.models.health import Health, Route
 from perdure.models.markup import MarkupFilter
 from perdure.models.targets import Target
 from perdure.schemas.messages import AssistantMessage, Usage
+from perdure.telemetry import observing
 
 _BYTES_PER_TOKEN = 4
 """For a provider that reports no usage."""
@@ -60,6 +61,31 @@ class ModelClient:
     ) -> AssistantMessage:
         """Raises ModelError. `on_waste` gets the usage of a reply that began and was of no use."""
         target = route.target
+        with observing.model_call(target.provider, target.name, purpose) as span:
+
+            async def wasted(used: Usage) -> None:
+                observing.count_usage(span, target.name, used)
+                if on_waste:
+                    await on_waste(used)
+
+            try:
+                reply = await self._complete(route, prompt, purpose, max_output, on_text, wasted)
+            except ModelError as error:
+                span.error = error.failure.name.lower()
+                raise
+            observing.count_usage(span, target.name, reply.usage)
+            return reply
+
+    async def _complete(
+        self,
+        route: Route,
+        prompt: Prompt,
+        purpose: str,
+        max_output: int | None,
+        on_text: OnText | None,
+        on_waste: Callable[[Usage], Awaitable[None]],
+    ) -> AssistantMessage:
+        target = route.target
         api = await self.api(target)
         body = api.body(target, prompt, max_output or target.listing.options.max_output_tokens)
         headers = target.headers | {"Content-Type": "application/json", "X-Perdure-Purpose": purpose}
@@ -83,7 +109,7 @@ class ModelClient:
                     Failure.BAD_REPLY, "The provider's reply is not in the form of its API."
                 ) from None
         except (ModelError, asyncio.CancelledError) as error:
-            if on_waste and (draft.usage.prompt_tokens or draft.output_bytes):
+            if draft.usage.prompt_tokens or draft.output_bytes:
                 await on_waste(_priced(target, prompt, draft))
             # Waiting out an outage is free. Asking again and again for a reply that breaks off is not.
             if isinstance(error, ModelError) and draft.output_bytes and error.failure in _OUTAGES:

@@ -7,8 +7,15 @@ import secrets
 import socket
 import sys
 import time
-from collections.abc import AsyncIterator, Callable, Coroutine
-from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager, closing
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from contextlib import (
+    AbstractAsyncContextManager,
+    AsyncExitStack,
+    aclosing,
+    asynccontextmanager,
+    closing,
+    suppress,
+)
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -19,6 +26,7 @@ from perdure.command_watch import watch_commands
 from perdure.concurrency import run_until_one_ends
 from perdure.errors import SettingsError
 from perdure.gateway.http.admission import Admission
+from perdure.gateway.http.monitoring import Monitoring
 from perdure.gateway.http.server import HttpServer
 from perdure.gateway.inbox import Inbox
 from perdure.gateway.reconciler import Reconciler
@@ -34,6 +42,7 @@ from perdure.service import process
 from perdure.settings.live import LiveSettings
 from perdure.store import users
 from perdure.store.database import Store
+from perdure.telemetry import observing
 from perdure.temporal.connection import TemporalConnection
 from perdure.temporal.embedded import EmbeddedServer
 from perdure.temporal.signals import Signals
@@ -54,6 +63,7 @@ class _Core:
 
     def __post_init__(self) -> None:
         self.bus = Bus()
+        self.monitoring = Monitoring(self.store, self.temporal)
         self.signals = Signals(self.temporal, self.settings)
         self.store.on_summons = self.signals.send_soon
         self.library = Library(self.home, self.store)
@@ -62,19 +72,29 @@ class _Core:
     def workers(self) -> AbstractAsyncContextManager[Workers]:
         return build_workers(self.hosts, self.library, self.settings, self.outside, self.bus, self.temporal)
 
+    async def drain_on_sigterm(self, drain: Callable[[], Awaitable[None]]) -> None:
+        """Returns when the process may end."""
+        await process.until_terminated()
+        self.monitoring.is_draining = True
+        with suppress(TimeoutError):
+            await asyncio.wait_for(drain(), self.settings.last_valid.drain_seconds)
+
     def host_jobs(self) -> list[Job]:
         jobs: list[Job] = [
             keep(self.home, self.store, self.settings) for keep in (watch_commands, expire_checkpoints)
         ]
         return [*jobs, presence.keep_present(self.home, self.store)] if self.store.is_shared else jobs
 
-    def relay_jobs(self, *, sends: bool, receives: bool) -> list[Job]:
+    def sharing_jobs(self, *, sends: bool, receives: bool) -> list[Job]:
+        """What keeps it in step with other homes."""
         if not self.store.is_shared:
             return []
         from perdure.relay import Relay  # SQLite's users need not wait for psycopg.
 
         relay = Relay(self.bus, self.store.connect_directly)
-        return [job() for job in [relay.send] * sends + [relay.receive] * receives]
+        return [
+            job() for job in [self.library.keep_mirrored, *[relay.send] * sends, *[relay.receive] * receives]
+        ]
 
 
 @asynccontextmanager
@@ -86,8 +106,13 @@ async def _core(home: Home, settings: LiveSettings, embedded: EmbeddedServer | N
             settings.learn_credentials(user, values)
         gc.freeze()  # Or every full collection walks all that was imported, and stalls a turn.
         gc.enable()
-        async with aclosing(OutsideMemory(settings, store.id)) as outside:
-            yield _Core(home, settings, store, temporal, outside)
+        async with aclosing(OutsideMemory(settings, store.id)) as outside, AsyncExitStack() as stack:
+            stack.enter_context(observing.tracing())
+            core = _Core(home, settings, store, temporal, outside)
+            if settings.at_start.metrics_port:
+                listener = stack.enter_context(process.listen(settings.at_start, "metrics_port"))
+                await stack.enter_async_context(core.monitoring.serve(listener))
+            yield core
 
 
 class _Gateway:
@@ -107,7 +132,7 @@ class _Gateway:
         self._admission = Admission(inbox, secrets.token_urlsafe(32))
         settings.learn_secrets([self._admission.command_token, home.generated_api_key()])
         self.http = HttpServer(
-            inbox, core.temporal, self._admission, self._switchboard, self._timekeeper, self._tutor
+            inbox, core.monitoring, self._admission, self._switchboard, self._timekeeper, self._tutor
         )
 
     def jobs(self) -> list[Job]:
@@ -158,10 +183,9 @@ async def run_worker(home: Home) -> None:
         print(f"Perdure is working as the host {home.host}.", file=sys.stderr)
         await run_until_one_ends(
             workers.run(),
-            process.drain_on_sigterm(workers.drain, settings),
-            core.library.keep_mirrored(),
+            core.drain_on_sigterm(workers.drain),
             *core.host_jobs(),
-            *core.relay_jobs(sends=True, receives=False),
+            *core.sharing_jobs(sends=True, receives=False),
         )
 
 
@@ -174,9 +198,9 @@ async def run_gateway(home: Home) -> None:
                 print(f"Perdure's gateway is at {gateway.url}", file=sys.stderr)
                 await run_until_one_ends(
                     gateway.stand_in_for_the_service(),
-                    process.drain_on_sigterm(gateway.drain, settings),
+                    core.drain_on_sigterm(gateway.drain),
                     *gateway.jobs(),
-                    *core.relay_jobs(sends=False, receives=True),
+                    *core.sharing_jobs(sends=False, receives=True),
                 )
 
 
@@ -199,10 +223,10 @@ async def run_service(
             jobs = [
                 workers.run(),
                 # Open requests are not waited for, since their turns take no further step here.
-                process.drain_on_sigterm(workers.drain, settings),
+                core.drain_on_sigterm(workers.drain),
                 *gateway.jobs(),
                 *core.host_jobs(),
-                *core.relay_jobs(sends=True, receives=True),
+                *core.sharing_jobs(sends=True, receives=True),
             ]
             if embedded:
                 jobs.append(embedded.keep_running(after_temporal_restart))

@@ -7,10 +7,10 @@ import signal
 import socket
 import sys
 import time
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Coroutine
 from contextlib import suppress
 from logging.handlers import RotatingFileHandler
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Literal
 
 import uvloop
 
@@ -36,14 +36,12 @@ def run_until_signalled(main: Coroutine[Any, Any, None]) -> None:
     uvloop.run(guarded())
 
 
-async def drain_on_sigterm(drain: Callable[[], Awaitable[object]], settings: LiveSettings) -> None:
-    """Returns when the process may end. A second SIGTERM, like any SIGINT, ends it at once."""
+async def until_terminated() -> None:
+    """The first SIGTERM then ends only this wait. A second one, like any SIGINT, ends the process."""
     loop, asked = asyncio.get_running_loop(), asyncio.Event()
     loop.add_signal_handler(signal.SIGTERM, asked.set)
     await asked.wait()
     loop.add_signal_handler(signal.SIGTERM, signal.raise_signal, signal.SIGINT)
-    with suppress(TimeoutError):
-        await asyncio.wait_for(drain(), settings.last_valid.drain_seconds)
 
 
 def start_logging(home: Home, settings: LiveSettings, name: str, *, to_terminal: bool) -> None:
@@ -86,12 +84,11 @@ def claim_home(home: Home, *, background: bool) -> BinaryIO | None:
     return lock
 
 
-def listen(settings: Settings) -> socket.socket:
+def listen(settings: Settings, name: Literal["port", "metrics_port"] = "port") -> socket.socket:
+    host, port = settings.host, getattr(settings, name)
     try:
-        if settings.port is None:
-            return ports.listen_on_usual_or_free(settings.host, USUAL_PORT)
-        return ports.listen(settings.host, settings.port)
+        return ports.listen_on_usual_or_free(host, USUAL_PORT) if port is None else ports.listen(host, port)
     except OSError as error:
         cause = os.strerror(error.errno).lower() if error.errno and error.errno > 0 else "unknown host"
-        place = settings.host if settings.port is None else f"{settings.host}:{settings.port}"
-        raise SettingsError(f"Cannot listen on {place} ({cause}): set another `port` or `host`.") from None
+        place = host if port is None else f"{host}:{port}"
+        raise SettingsError(f"Cannot listen on {place} ({cause}): set another `{name}` or `host`.") from None

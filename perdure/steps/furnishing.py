@@ -7,7 +7,6 @@ from sqlalchemy import Connection
 
 from perdure import prompt
 from perdure.context.conversation import Conversation
-from perdure.hosts.chores import make_workspace
 from perdure.safety import context_files
 from perdure.schemas.control import ModelStep
 from perdure.steps.scene import Scene
@@ -20,7 +19,6 @@ def is_needed(conversation: Conversation) -> bool:
 
 async def furnish(scene: Scene) -> ModelStep:
     home, workspace = scene.hosts.home, scene.session.workspace
-    make_workspace(home, workspace)
     await scene.library.sync()  # The prompt may name a skill whose files this home has yet to get.
     files = await asyncio.to_thread(context_files.load, home.path, Path(workspace.path))
     project = scene.masker.mask(prompt.of_project(files))

@@ -18,6 +18,7 @@ from perdure.steps import budgets, checking, compacting, furnishing, goals, reca
 from perdure.steps.conversations import Conversations
 from perdure.steps.scene import ASK_THE_STORE, Scene
 from perdure.store import turns
+from perdure.telemetry import observing
 from perdure.tools.confining import Confiner
 from perdure.tools.registry import Registry
 
@@ -45,6 +46,7 @@ class StepRunner:
         self._conversations = Conversations(store)
 
     async def run(self, request: ModelRequest) -> ModelStep:
+        observing.enter_turn(request.key)
         outcome = await self._attempt(request)
         if isinstance(outcome, AssistantMessage):
             return ModelStep(calls=tuple(map(self._registry.plan, outcome.calls)), model=outcome.model)

@@ -29,6 +29,7 @@ from perdure.schemas.tasks import Ending, Policy
 from perdure.settings.options import Settings
 from perdure.store import announcements, contexts, endings, intake, sessions, turns, usage
 from perdure.store.database import Store
+from perdure.telemetry import observing
 from perdure.tools import policy
 from perdure.tools.confining import Confiner
 
@@ -142,6 +143,7 @@ class Scene:
     def announce(self, closed: Turn | None) -> ModelStep:
         if closed:
             self.bus.publish(Finished.of(closed))
+            observing.turn_ended(self.session.ref, closed, self.session.assignment)
         return ASK_THE_STORE
 
     async def pay(self, purpose: str, target: Target, used: Usage, then: Callable[[Connection], T]) -> T:

@@ -1,12 +1,12 @@
 """Work that the store says is outstanding, for the reconciler. Waiting work is passed over in SQL."""
 
-from sqlalchemy import Connection, bindparam, exists, or_, select, union
+from sqlalchemy import Connection, bindparam, exists, func, or_, select, union
 
 from perdure.schemas.records import CURED_BY_SETTINGS, SessionRef
 from perdure.schemas.tasks import ON_DUTY
+from perdure.store import hosts, summons
 from perdure.store import outbox as outbox_rows
 from perdure.store import sessions as session_rows
-from perdure.store import summons
 from perdure.store import turns as turn_rows
 from perdure.store.sessions import REF_COLUMNS, WAKING, one_of
 from perdure.store.tables import chores, inbox, outbox, sessions, turns, watches
@@ -104,3 +104,17 @@ def waiting(db: Connection, only: str | None = None) -> list[SessionRef]:
     """Sessions whose workflows have nothing to do, and should be there when they have."""
     query = _WAITING.where(sessions.c.id == only) if only else _WAITING.where(sessions.c.id.in_(_CANDIDATES))
     return [session_rows.ref(row) for row in db.execute(query)]
+
+
+def sizes(db: Connection) -> dict[str, int]:
+    kinds = {
+        "turns_working": select(_t.number).where(_OPEN, _t.parked.is_(None)),
+        "turns_waiting": select(_t.number).where(_OPEN, _t.parked.is_not(None)),
+        "messages_in_line": select(inbox.c.id).where(WAKING),
+        "deliveries_pending": select(outbox.c.id).where(outbox.c.status == "pending"),
+        "hosts_away": hosts.AWAY,
+    }
+    return {
+        kind: db.execute(select(func.count()).select_from(rows.subquery())).scalar_one()
+        for kind, rows in kinds.items()
+    }

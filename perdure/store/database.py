@@ -15,6 +15,7 @@ from sqlalchemy.engine.interfaces import DBAPIConnection
 from perdure.errors import SettingsError, UnavailableError
 from perdure.store import migrations, summons
 from perdure.store.tables import installation
+from perdure.telemetry import metrics
 
 if TYPE_CHECKING:
     import psycopg
@@ -30,6 +31,7 @@ _NOTICE_A_LOST_SERVER = {
     "keepalives_interval": "5",
     "keepalives_count": "3",
 }
+_SECONDS = {False: metrics.STORE_SECONDS.labels("read"), True: metrics.STORE_SECONDS.labels("write")}
 _MIGRATION_LOCK = 0x70657264
 
 
@@ -110,7 +112,8 @@ class Store:
 
         self._waiting.put((not is_urgent, next(self._tickets), job))
         self._threads.submit(lambda: self._waiting.get()[2]())
-        return await asyncio.wrap_future(outcome)
+        with _SECONDS[write].time():
+            return await asyncio.wrap_future(outcome)
 
     def _transact(self, work: Callable[[Connection], T], write: bool) -> tuple[T, list[summons.Summons]]:
         try:

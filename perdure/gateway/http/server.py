@@ -29,18 +29,23 @@ from perdure.gateway.http.host_routes import HostRoutes
 from perdure.gateway.http.job_routes import JobRoutes
 from perdure.gateway.http.library_routes import LibraryRoutes
 from perdure.gateway.http.model_routes import ModelRoutes
+from perdure.gateway.http.monitoring import Monitoring
 from perdure.gateway.http.openai_routes import OpenAIRoutes
 from perdure.gateway.http.search_routes import SearchRoutes
 from perdure.gateway.http.session_routes import SessionRoutes
 from perdure.gateway.http.user_routes import UserRoutes
-from perdure.gateway.http.wire import MAX_SIGNED_BYTES, error_response, is_signed, json_response
+from perdure.gateway.http.wire import (
+    MAX_SIGNED_BYTES,
+    error_response,
+    is_signed,
+    require_admin,
+)
 from perdure.gateway.inbox import Inbox
 from perdure.gateway.switchboard import Switchboard
 from perdure.gateway.timekeeper import Timekeeper
 from perdure.gateway.tutor import Tutor
 from perdure.hosts.directory import HostAwayError
-from perdure.store import hosts
-from perdure.temporal.connection import TemporalConnection
+from perdure.telemetry import metrics
 
 logger = logging.getLogger(__name__)
 
@@ -59,12 +64,11 @@ _STATUSES: dict[type[PerdureError], tuple[int, str]] = {
 @dataclass
 class HttpServer:
     inbox: Inbox
-    temporal: TemporalConnection
+    monitoring: Monitoring
     admission: Admission
     switchboard: Switchboard
     timekeeper: Timekeeper
     tutor: Tutor
-    _is_draining: bool = False
     _open_requests: int = 0
 
     @asynccontextmanager
@@ -75,7 +79,8 @@ class HttpServer:
         )
         app.add_routes(
             [
-                web.get("/health", self._health),
+                web.get("/health", self.monitoring.health),
+                web.get("/metrics", self._metrics),
                 *OpenAIRoutes(self.inbox).routes(),
                 *CommandRoutes(self.inbox).routes(),
                 *SearchRoutes(self.inbox).routes(),
@@ -103,30 +108,22 @@ class HttpServer:
 
     async def drain(self) -> None:
         """Take no more connections, and return when no request is open."""
-        self._is_draining = True
         await self._site.stop()
         while self._open_requests:
             await asyncio.sleep(0.05)
 
-    async def _health(self, request: web.Request) -> web.Response:
-        try:
-            known = await self.inbox.store.read(hosts.everyone)
-        except UnavailableError:
-            return error_response(503, "The database is not available.", "unavailable")
-        if not await self.temporal.is_healthy():
-            return error_response(503, "Temporal is not available.", "unavailable")
-        if all(host.is_away for host in known):
-            return error_response(503, "No worker is running.", "unavailable")
-        if self._is_draining:
-            return error_response(503, "This process is about to stop.", "unavailable")
-        return json_response({"status": "ok"})
+    async def _metrics(self, request: web.Request) -> web.Response:
+        require_admin(request)
+        return await self.monitoring.metrics(request)
 
     @web.middleware
     async def _count(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         self._open_requests += 1
         try:
             response = await handler(request)
-            if self._is_draining:
+            route = request.match_info.route.resource
+            metrics.REQUESTS.labels(route.canonical if route else "", response.status).inc()
+            if self.monitoring.is_draining:
                 response.force_close()
             return response
         finally:

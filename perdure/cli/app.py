@@ -10,6 +10,7 @@ from perdure import __version__
 from perdure.cli import (
     approvals,
     cron,
+    database,
     demo,
     doctor,
     events,
@@ -44,6 +45,7 @@ app.add_typer(proposals.app, name="proposals")
 app.add_typer(cron.app, name="cron")
 app.add_typer(skills.app, name="skills")
 app.add_typer(units.app, name="service")
+app.add_typer(database.app, name="database")
 app.add_typer(approvals.app, name="approvals")
 app.add_typer(users.app, name="users")
 app.add_typer(pairing.app, name="pairing")

@@ -129,6 +129,7 @@ def test_a_move_that_is_cut_short_loses_nothing_and_finishes_when_run_again(stor
     assert "worked in since" in refusal(stored, url)
 
 
+@pytest.mark.long
 def test_what_postgres_cannot_hold_is_named_and_nothing_moves(stored, url):
     stored.sql("INSERT INTO chats VALUES ('c', :many, 0, 0, NULL)", many=2**40)
     assert "chats.fresh_starts" in refusal(stored, url) and tables(url) == []
@@ -139,6 +140,7 @@ def test_a_database_with_other_data_is_left_alone(stored, url):
     assert "holds other data" in refusal(stored, url)
 
 
+@pytest.mark.long
 def test_another_user_of_the_file_is_named(stored, url):
     with closing(sqlite3.connect(stored.home.database)) as idle:
         idle.execute("SELECT * FROM users").fetchall()
@@ -155,7 +157,9 @@ def test_a_foreground_service_and_a_worker_are_not_stopped(tmp_path, temporal_ad
         worker = agent.start("worker")
         assert "is working" in worker.stderr.readline()
         agent.ok("down")
+        agent.ok("sessions", "list")
         assert f"`perdure worker` (pid {worker.pid})" in refusal(agent, url)
+        assert agent.service.background and agent.service.url
 
 
 @pytest.mark.long

@@ -5,7 +5,7 @@ import os
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Annotated
 
 import typer
@@ -102,10 +102,16 @@ def _in_place_of_the_service(home: Home) -> Iterator[bool]:
             raise PerdureError(_why_it_stays(home, service))
         say("Stopping the background service.")
         was_running = shut_down(home)
-    with lock:
-        # Commands wait for a service that is not ready, and start none that would read the old setting.
-        home.write_service_record(ServiceRecord(os.getpid(), background=False))
-        yield was_running
+    try:
+        with lock:
+            # Commands wait for a service that is not ready, and start none that would read the old setting.
+            home.write_service_record(ServiceRecord(os.getpid(), background=False))
+            yield was_running
+    except PerdureError:
+        if was_running:  # A refusal must not leave jobs and chat off.
+            with suppress(SystemExit):
+                ensure_service(home, os.environ)
+        raise
 
 
 def _why_it_stays(home: Home, service: ServiceRecord) -> str:

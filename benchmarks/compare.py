@@ -1,79 +1,81 @@
-"""Measures Perdure beside Hermes Agent in one run: `python -m benchmarks.compare`."""
+"""Measures Perdure beside Hermes Agent and OpenClaw in one run: `python -m benchmarks.compare`."""
 
 import argparse
 import asyncio
-import os
-import subprocess
 import sys
-import tempfile
 import time
+import traceback
 from pathlib import Path
 
 import aiohttp
 
-from benchmarks.agents import CACHE, Agent, Hermes, Perdure
-from benchmarks.workloads import Workloads
-from perdure.programs import conda_programs
-from perdure.temporal.embedded import server_config
+from benchmarks.agents import Agent, Hermes, OpenClaw, Perdure
+from benchmarks.installing import install_skills
+from benchmarks.isolation import run_again_isolated, scratch_folder
+from benchmarks.rows import FAILED, GROUPS, ROWS, Row, cell, table
+from benchmarks.tasks import Tasks
+from benchmarks.workloads import BURST_SECONDS, Figure, Workloads
 from perdure.testing import ScriptedModel
 
+AGENTS = {kind.name.lower(): kind for kind in (Perdure, Hermes, OpenClaw)}
 
-def measure(agent: Agent, work: Workloads) -> dict[str, float]:
-    print(f"Measuring {agent.name}", file=sys.stderr)
-    figures = {"One-shot command, service down (ms)": work.one_shot_ms(agent, cold=True)}
-    with agent.serving():
-        time.sleep(3)  # Let start-up work in the background finish.
-        idle = agent.memory_mb()
-        figures["One-shot command, service up (ms)"] = work.one_shot_ms(agent, cold=False)
-        figures |= asyncio.run(measure_api(agent, work))
-        figures["Memory, idle (MB)"] = idle
-        figures["Memory, after 100 sessions (MB)"] = agent.memory_mb()
+
+async def measure_row(row: Row, work: Workloads) -> Figure:
+    start = time.monotonic()
+    try:
+        if row.needs_service:
+            await work.serve()
+        figure = await row.measure(work)
+    except Exception:  # One agent's failure must not cost the rest of the run.
+        traceback.print_exc()
+        figure = FAILED
+    progress = f"{work.agent.name}: {row.title}: {cell(figure)} [took {time.monotonic() - start:.0f} s]"
+    print(progress, file=sys.stderr)
+    return figure
+
+
+async def measure(kinds: list[type[Agent]], keys: list[str], scratch: Path, *, quick: bool):
+    """A group at a time, so that the figures of a row are taken close together on a machine that drifts."""
+    figures: dict[str, dict[str, Figure]] = {kind.name: {} for kind in kinds}
+    tasks = Tasks()
+    # A connection kept open could be stale after a restart, and its failure would be charged to the agent.
+    connector = aiohttp.TCPConnector(limit=0, force_close=True)
+    timeout = aiohttp.ClientTimeout(total=BURST_SECONDS)
+    async with aiohttp.ClientSession(connector=connector, timeout=timeout) as http:
+        with ScriptedModel(tasks.script, record=False) as model:
+            for number, group in enumerate(GROUPS):
+                for kind in kinds:
+                    with kind(scratch / kind.name / str(number), model) as agent:
+                        work = Workloads(agent, tasks, http, quick=quick)
+                        for key, row in group.items():
+                            if key in keys:
+                                figures[kind.name][key] = await measure_row(row, work)
     return figures
 
 
-async def measure_api(agent: Agent, work: Workloads) -> dict[str, float]:
-    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as http:
-        return {
-            "First request (bytes)": await work.first_request_bytes(agent, http),
-            "Warm turn, no tool (ms)": await work.warm_turn_ms(agent, http),
-            "Step, file read (ms)": await work.step_ms(agent, http, "read"),
-            "Step, shell command (ms)": await work.step_ms(agent, http, "shell"),
-            "50 sessions at once, 1 s model (turns/s)": await work.turns_per_second(agent, http, 50),
-        }
-
-
-def leave_the_network(peers: bool):
-    """Fetch what is needed, then start again with loopback only, since Hermes calls out by default."""
-    if "BENCHMARK_OFFLINE" in os.environ:
-        subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
-        return
-    asyncio.run(conda_programs(server_config().conda_package))
-    if peers:
-        Hermes.install()
-    environment = os.environ | {"BENCHMARK_OFFLINE": "1", "XDG_CACHE_HOME": str(CACHE.parent)}
-    os.execvpe("unshare", ["unshare", "--map-root-user", "--net", *sys.orig_argv], environment)
-
-
-def main():
+def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--alone", action="store_true", help="measure only Perdure")
-    kinds = [Perdure] if parser.parse_args().alone else [Perdure, Hermes]
-    leave_the_network(peers=Hermes in kinds)
-    with tempfile.TemporaryDirectory(prefix="perdure-benchmark-") as folder:
-        work = Workloads()
-        with ScriptedModel(work.script, record=False) as model:
-            ours, *theirs = [measure(kind(Path(folder), model), work) for kind in kinds]
-    heading = ["", "Perdure", *(["Hermes", "Perdure ÷ Hermes"] if theirs else [])]
-    rows = [heading, ["---"] * len(heading)]
-    for name, value in ours.items():
-        beside = [_number(theirs[0][name]), f"{value / theirs[0][name]:.2f}"] if theirs else []
-        rows.append([name, _number(value), *beside])
-    print("\n".join(f"| {' | '.join(row)} |" for row in rows))
+    who = parser.add_mutually_exclusive_group()
+    who.add_argument("--agents", nargs="+", choices=AGENTS, default=list(AGENTS))
+    who.add_argument("--alone", action="store_true", help="measure only Perdure")
+    parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
+    parser.add_argument("--quick", action="store_true", help="too few repeats to publish")
+    return parser.parse_args()
 
 
-def _number(value: float) -> str:
-    return f"{value:,.0f}" if value >= 100 else f"{value:.1f}"
+def main() -> int:
+    arguments = parse_arguments()
+    kinds = [Perdure] if arguments.alone else [AGENTS[name] for name in AGENTS if name in arguments.agents]
+    if (scratch := scratch_folder()) is None:
+        for kind in kinds:
+            kind.install()
+        if "skills" in arguments.rows:
+            install_skills()
+        return run_again_isolated()
+    figures = asyncio.run(measure(kinds, arguments.rows, scratch, quick=arguments.quick))
+    print(table(figures))
+    return int(any(FAILED in own.values() for own in figures.values()))
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

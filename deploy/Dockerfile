@@ -3,7 +3,7 @@
 FROM python:3.11-slim-trixie AS base
 
 FROM base AS build
-ARG EXTRAS=anthropic,feishu,slack,wecom
+ARG EXTRAS=anthropic,feishu,otel,slack,wecom
 COPY . /src
 RUN python -m venv /opt/perdure \
     && /opt/perdure/bin/pip install --no-cache-dir --constraint /src/constraints.txt "/src[${EXTRAS}]"

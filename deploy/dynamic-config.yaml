@@ -6,3 +6,6 @@ frontend.enableServerVersionCheck: [{value: false}]
 
 # One person's backlog does not hold up another's turn.
 matching.enableFairness: [{value: true}]
+# Priorities hold only within a partition.
+matching.numTaskqueueReadPartitions: [{value: 1}]
+matching.numTaskqueueWritePartitions: [{value: 1}]

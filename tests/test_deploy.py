@@ -44,8 +44,7 @@ def test_each_container_has_settings_that_load_and_a_home_of_its_own(tmp_path, s
         assert PASSWORD in settings.secrets() and set(service["command"]) <= commands
         assert settings.temporal == services["temporal-namespace"]["environment"]
         assert service["volumes"] == [f"{name}:{image['PERDURE_HOME']}"] and service["hostname"] == name
-        drain_seconds = settings.model_dump().get("drain_seconds", 25)
-        assert int(service["stop_grace_period"].removesuffix("s")) > drain_seconds
+        assert int(service["stop_grace_period"].removesuffix("s")) > settings.drain_seconds
     assert services["gateway"]["ports"][0].endswith(f":{settings.port}") and settings.host == "0.0.0.0"
 
 

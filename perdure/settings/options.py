@@ -24,6 +24,8 @@ from perdure.settings.memory_provider import MemoryProviderOptions
 from perdure.settings.section import CommaSeparated, Key, Names, Section
 from perdure.settings.targets import parse_target
 
+_TEMPORAL_SECRET = re.compile(r"TEMPORAL_(API_KEY|GRPC_META_.*|TLS_CLIENT_KEY_DATA)")
+
 Api = Literal["chat", "responses", "anthropic"]
 
 Keys = Annotated[tuple[Key, ...], CommaSeparated]
@@ -281,8 +283,9 @@ class Settings(Options):
             for key in (*provider.api_key, *provider.headers.values())
         ]
         vendors = [key for keys in self.vendor_keys.values() for key in keys.replace(",", " ").split()]
-        password = re.search(r"://[^/:@]*:([^@]*)@", self.database_url or "")
-        others = [self.api_key, self.temporal.get("TEMPORAL_API_KEY"), password and password[1]]
+        passwords = re.findall(r"://[^/:@]*:([^@]*)@|[?&]password=([^&]*)", self.database_url or "")
+        temporal = [value for name, value in self.temporal.items() if _TEMPORAL_SECRET.fullmatch(name)]
+        others = [self.api_key, *temporal, *(each for pair in passwords for each in pair)]
         channels = [secret for channel in self.channels.on().values() for secret in channel.secrets()]
         return [*keys, *vendors, *channels, *filter(None, [*others, self.memory_provider.api_key])]
 

@@ -32,7 +32,7 @@ _NOTICE_A_LOST_SERVER = {
     "keepalives_count": "3",
 }
 _SECONDS = {False: metrics.STORE_SECONDS.labels("read"), True: metrics.STORE_SECONDS.labels("write")}
-_MIGRATION_LOCK = 0x70657264
+MIGRATION_LOCK = 0x70657264
 
 
 class ConflictError(Exception):
@@ -45,7 +45,7 @@ class Store:
 
     def __init__(self, url: URL) -> None:
         self._sqlite = url.get_backend_name() == "sqlite"
-        self._engine = _sqlite_engine(url) if self._sqlite else _postgres_engine(url)
+        self._engine = sqlite_engine(url) if self._sqlite else postgres_engine(url)
         # SQLite has one writer; a queue of our own is fairer and faster than its busy-waiting.
         self._threads = ThreadPoolExecutor(1 if self._sqlite else _POSTGRES_CONNECTIONS, "store")
         self._waiting: PriorityQueue[tuple[bool, int, Callable[[], None]]] = PriorityQueue()
@@ -55,7 +55,7 @@ class Store:
     @classmethod
     async def open(cls, database_url: str | None, default_file: Path) -> Self:
         """Connect, and bring the schema up to date."""
-        store = cls(_parse_url(database_url, default_file))
+        store = cls(parse_url(database_url, default_file))
         store.id = await store.write(store._migrate)
         return store
 
@@ -134,12 +134,12 @@ class Store:
 
     def _migrate(self, db: Connection) -> str:
         if not self._sqlite:
-            db.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})")
+            db.exec_driver_sql(f"SELECT pg_advisory_xact_lock({MIGRATION_LOCK})")
         migrations.upgrade(db)
         return str(db.scalar(select(installation.c.id)))
 
 
-def _parse_url(database_url: str | None, default_file: Path) -> URL:
+def parse_url(database_url: str | None, default_file: Path) -> URL:
     if database_url is None:
         return URL.create("sqlite", database=str(default_file))
     try:
@@ -151,7 +151,7 @@ def _parse_url(database_url: str | None, default_file: Path) -> URL:
     return url.set(drivername="postgresql+psycopg")
 
 
-def _sqlite_engine(url: URL) -> Engine:
+def sqlite_engine(url: URL) -> Engine:
     try:
         Path(str(url.database)).touch(mode=0o600)  # SQLite gives its other files the same mode.
     except OSError as error:
@@ -167,7 +167,7 @@ def _sqlite_engine(url: URL) -> Engine:
     return engine
 
 
-def _postgres_engine(url: URL) -> Engine:
+def postgres_engine(url: URL) -> Engine:
     engine = create_engine(
         url.update_query_dict({**_NOTICE_A_LOST_SERVER, **url.query}),
         hide_parameters=True,

@@ -24,7 +24,7 @@ from sqlalchemy import URL, Boolean, Connection, Integer, Table, cast, exc, func
 
 from perdure.errors import PerdureError, UsageError
 from perdure.store import migrations
-from perdure.store.database import _MIGRATION_LOCK, _parse_url, _postgres_engine, _sqlite_engine
+from perdure.store.database import MIGRATION_LOCK, parse_url, postgres_engine, sqlite_engine
 from perdure.store.tables import installation, metadata
 
 Row = tuple[Any, ...]
@@ -58,7 +58,7 @@ def describe(url: URL) -> str:
 
 
 def sqlite_file(database_url: str | None, default_file: Path) -> Path | None:
-    url = _parse_url(database_url, default_file)
+    url = parse_url(database_url, default_file)
     return Path(str(url.database)) if url.get_backend_name() == "sqlite" else None
 
 
@@ -71,7 +71,7 @@ def check_target(url: URL) -> None:
 @contextmanager
 def held(file: Path) -> Iterator[Connection]:
     """The file with its schema up to date. No other process can read or write it meanwhile."""
-    engine = _sqlite_engine(URL.create("sqlite", database=str(file)))
+    engine = sqlite_engine(URL.create("sqlite", database=str(file)))
     try:
         with engine.connect() as source:
             # In this mode even an idle connection is in the way, and the lock outlasts the transaction.
@@ -92,7 +92,7 @@ def copy(source: Connection, url: URL, *, is_in_use: bool) -> Copied | None:
     """None if the settings name the target already (`is_in_use`), and the work has gone on there."""
     with _transaction(url) as target:
         # With this, a process that starts on the target waits, and then finds the copy.
-        target.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})")
+        target.exec_driver_sql(f"SELECT pg_advisory_xact_lock({MIGRATION_LOCK})")
         earlier = _digest_of_earlier_copy(target)
         if earlier and target.scalar(select(installation)) != source.scalar(select(installation)):
             raise PerdureError(f"{describe(url)} holds another home's data: move to an empty database.")
@@ -124,7 +124,7 @@ def set_aside(source: Connection, file: Path) -> Path:
 
 @contextmanager
 def _transaction(url: URL) -> Iterator[Connection]:
-    engine = _postgres_engine(url.set(drivername="postgresql+psycopg"))
+    engine = postgres_engine(url.set(drivername="postgresql+psycopg"))
     try:
         with engine.begin() as target:
             for limit in ("statement_timeout", "idle_in_transaction_session_timeout"):

@@ -28,6 +28,8 @@ dynamic_config:
   # Priorities hold only within a partition, and the default four each cost polls and memory.
   matching.numTaskqueueReadPartitions: 1
   matching.numTaskqueueWritePartitions: 1
+  # Listings are a quarter of the server's work. In a rush they may lag, so that turns need not.
+  history.visibilityProcessorSchedulerWorkerCount: 1
   # Short histories replay quickly when a restarted worker picks up many sessions at once.
   limit.historyCount.suggestContinueAsNew: 1024
   frontend.enableServerVersionCheck: false

@@ -27,6 +27,9 @@ class Bus:
         """Keep the message's events for its sender, who begins to listen a moment after sending."""
         self._reserved[message_id] = asyncio.Queue(_BACKLOG)
 
+    def is_reserved(self, message_id: str) -> bool:
+        return message_id in self._reserved
+
     def publish(self, event: Event) -> None:
         self.deliver(event)
         if self.outgoing and not self.outgoing.full():

@@ -45,6 +45,7 @@ class Home:
         self.host_file = path / "host"
         self.unit = path / "unit"
         """A link to the unit that starts the service with the machine."""
+        self.workers_lock = path / "workers.lock"
         self.gateways = path / "gateways"
         self.temporal = path / "temporal"
         self.workspaces = path / "workspaces"

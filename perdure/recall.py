@@ -29,8 +29,8 @@ async def keep_fresh(store: Store) -> NoReturn:
         try:
             is_behind = await store.read(search.is_behind)
             while is_behind:
+                await store.until_calm()
                 is_behind = await store.write(search.catch_up)
-                await asyncio.sleep(0.05)  # A turn is many transactions, and each would wait for a batch.
         except UnavailableError:
             pass  # The reconciler reports it.
         except Exception:

@@ -89,6 +89,9 @@ async def build_workers(
         interceptors=[boundary],
         # The sandbox slows the start of every run. The replay tests use it instead.
         workflow_runner=UnsandboxedWorkflowRunner(),
+        # Despite its name, this runs workflow code on the event loop, and saves two threads' hand-overs
+        # for each activation. That code only decides, so it needs no deadlock detector.
+        debug_mode=True,
         build_id=__version__,  # The default hashes every loaded module.
         # Few enough that a cold worker's replays all end within the workflow task timeout.
         max_concurrent_workflow_tasks=32,

@@ -4,8 +4,6 @@ import json
 import os
 import pty
 import signal
-import subprocess
-import sys
 
 import pytest
 
@@ -138,7 +136,14 @@ def test_delete_ends_a_sessions_work_and_leaves_no_trace_of_its_text(any_agent, 
     assert len(any_agent.messages(session)) == 2
 
 
-def test_the_command_imports_nothing_heavy():
-    code = "import sys, perdure.cli.app; print(*sys.modules)"
-    loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
-    assert "typer" in loaded and not loaded & {"pydantic", "temporalio", "openai", "sqlalchemy", "aiohttp"}
+def test_help_and_status_import_nothing_heavy(install):
+    for command in ("--help", "status"):
+        run = install.cli(command, env={"PYTHONPROFILEIMPORTTIME": "1"})
+        loaded = set(run.stderr.split())
+        assert "typer" in loaded and not loaded & {
+            "pydantic",
+            "temporalio",
+            "openai",
+            "sqlalchemy",
+            "aiohttp",
+        }

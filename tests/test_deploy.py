@@ -64,7 +64,8 @@ def test_nothing_is_open_or_privileged_by_default(services, ours):
 def test_temporal_is_set_up_as_the_embedded_server_is(services):
     embedded, script = server_config(), (DEPLOY / "set-up-temporal.sh").read_text()
     dynamic = yaml.safe_load((DEPLOY / "dynamic-config.yaml").read_text())
-    wanted = embedded.dynamic_config | {"matching.enableFairness": True}
+    for_one_connection = "history.visibilityProcessorSchedulerWorkerCount"
+    wanted = {key: value for key, value in embedded.dynamic_config.items() if key != for_one_connection}
     assert dynamic == {key: [{"value": value}] for key, value in wanted.items()}
     [version] = {services[name]["image"].split(":")[1] for name in ("temporal", "temporal-schema")}
     assert version.startswith(f"{embedded.server_version}.")

@@ -1,6 +1,7 @@
 """What holds for every activity: it heartbeats, and no error text reaches Temporal."""
 
 import asyncio
+import errno
 import logging
 from collections.abc import Container
 from typing import Any
@@ -47,6 +48,9 @@ class _Boundary(ActivityInboundInterceptor):
             logger.warning("%s", error)
             raise ApplicationError("The store is unavailable", type=UNAVAILABLE, non_retryable=True) from None
         except Exception as error:
+            if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+                logger.warning("A step waits for room on the disk: %s", error)
+                raise ApplicationError("The disk is full", type=UNAVAILABLE, non_retryable=True) from None
             # Any message may quote a conversation, so only the type's name goes into the history.
             logger.exception("Activity %s failed", info.activity_type)
             raise ApplicationError(

@@ -61,6 +61,7 @@ class TurnActivities:
                         resume_at=StepKey(session=session_id, turn=turn.number, step=agenda.step),
                         model=session.model or self.settings.best_for(turn).model or "model",
                         seconds_left=turn.deadline and max(turn.deadline - time.time(), 0.001),
+                        is_last=agenda.is_last,
                     )
                 )
         return NextMove()

@@ -53,7 +53,7 @@ app.add_typer(hosts.app, name="hosts")
 app.add_typer(users.credentials, name="credentials")
 
 
-def _print_version(wanted: bool) -> None:
+def _print_version(wanted: bool | None) -> None:
     if wanted:
         print(f"perdure {__version__}")
         raise typer.Exit
@@ -61,9 +61,10 @@ def _print_version(wanted: bool) -> None:
 
 @app.callback()
 def _options(
+    # Typer imports pydantic for the first value that is not None, which takes as long as all the rest.
     version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
-    ] = False,
+        bool | None, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = None,
 ) -> None:
     """Perdure: an AI agent that finishes what it starts."""
 

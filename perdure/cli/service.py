@@ -10,7 +10,6 @@ from perdure import task_tree
 from perdure.cli.client import Client, Json
 from perdure.cli.console import say, write_json, write_result, write_table
 from perdure.cli.lifecycle import stop_service
-from perdure.cli.sessions import AsJson
 from perdure.errors import PerdureError
 from perdure.home import Home, ServiceRecord
 
@@ -28,6 +27,7 @@ def serve(background: Annotated[bool, typer.Option("--background", hidden=True)]
 
 def worker() -> None:
     """Run one more worker for the same database and Temporal server."""
+    gc.disable()
     from perdure.service.assembly import run_worker
     from perdure.service.process import run_until_signalled
 
@@ -36,6 +36,7 @@ def worker() -> None:
 
 def gateway() -> None:
     """Run one more gateway for the same database and Temporal server: HTTP API and chat channels."""
+    gc.disable()
     from perdure.service.assembly import run_gateway
     from perdure.service.process import run_until_signalled
 
@@ -62,7 +63,7 @@ def shut_down(home: Home) -> bool:
     return service is not None
 
 
-def status(as_json: AsJson = False) -> None:
+def status(as_json: Annotated[bool | None, typer.Option("--json", help="Print JSON.")] = None) -> None:
     """Say whether the service is running, and what each open task is doing. Starts nothing."""
     home = Home.from_environment()
     service = home.running_service()

@@ -22,9 +22,12 @@ _POLLS_A_SECOND = 20
 async def follow(inbox: Inbox, message: Receipt) -> AsyncGenerator[Event | None]:
     """Live events up to and including Finished, with None as a sign of life in quiet spells."""
     with ExitStack() as stack:
+        is_just_sent = inbox.bus.is_reserved(message.message_id)
         events = stack.enter_context(inbox.bus.listen(message.message_id))
         following, told = message.message_id, set[tuple[str, float | None]]()
-        event = await _from_the_store(inbox, message, following) if events.empty() else None
+        event = (
+            None if is_just_sent or not events.empty() else await _from_the_store(inbox, message, following)
+        )
         while not isinstance(event, Finished):
             if isinstance(event, Notice):
                 yield None if (event.text, event.since) in told else event

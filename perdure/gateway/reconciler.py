@@ -6,6 +6,7 @@ ends the wait of a parked turn when the settings change.
 
 import asyncio
 import logging
+import random
 import time
 from collections import Counter
 from contextlib import suppress
@@ -22,12 +23,13 @@ from perdure.settings.options import Settings
 from perdure.store import arrivals, audit, backlog, chores, drafts, hosts, outbox, rehoming, watches
 from perdure.store.database import ConflictError, Store
 from perdure.store.sessions import OWNER
-from perdure.store.summons import Deliver, EnsureRunning, Summons
+from perdure.store.summons import Deliver, EnsureRunning, Interrupt, Summons, Wake
 from perdure.temporal.signals import Signals
 
 logger = logging.getLogger(__name__)
 
 _INTERVAL_SECONDS = 2
+_CHECKS_A_ROUND = 20
 _LOOKS_TO_BE_SURE = 3
 _PURGE_SECONDS = 3600
 _POLICY = ("sandbox", "approvals", "roles", "blocked_tools", "subagents", "budgets", "channels")
@@ -41,6 +43,8 @@ class Reconciler:
         self._settings_seen: Settings | None = None
         self._audited: Settings | None = None
         self._seen_away = Counter[str]()
+        self.is_in_doubt = True
+        """Any number of signals or workflows may have been lost."""
         self._unvisited: list[SessionRef] = []
         self.last_saw_work = time.monotonic()
         self._next_purge = time.monotonic() + 60  # Not amid a start.
@@ -66,12 +70,24 @@ class Reconciler:
     async def _rouse(self, since: float) -> None:
         away = await self._store.read(hosts.away)
         await self._tell_chats_of(away)
-        for summons in await self._overdue(since):
-            # Signals would only pile up in the history of a workflow that nobody runs.
-            if isinstance(summons, Deliver) or summons.session.host not in away:
-                await self._signals.send(summons)
+        # Signals would only pile up in the history of a workflow that nobody runs.
+        due = [s for s in await self._overdue(since) if isinstance(s, Deliver) or s.session.host not in away]
+        for summons in self._worth_sending(due):
+            await self._signals.send(summons)
         for host, chore_id in await self._store.read(chores.stalled, since):
             await self._signals.send_chore(host, chore_id)
+
+    def _worth_sending(self, due: list[Summons]) -> list[Summons]:
+        """Nearly all that look stalled are in a long step, or in line at a busy worker. So unless there is
+        cause for doubt, they take turns."""
+        is_in_doubt, self.is_in_doubt = self.is_in_doubt or self._signals.are_failing, False
+        if is_in_doubt:
+            self.is_in_doubt = self._signals.are_failing
+            return due
+        urgent = [each for each in due if isinstance(each, Deliver | Interrupt)]
+        rest = [each for each in due if isinstance(each, Wake | EnsureRunning)]
+        rest = [each for each in rest if each.session.id not in self._signals.reached]
+        return urgent + random.sample(rest, min(len(rest), _CHECKS_A_ROUND))
 
     async def _overdue(self, since: float) -> list[Summons]:
         for session in await self._store.read(backlog.with_overdue_watches, since):

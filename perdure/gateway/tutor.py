@@ -59,8 +59,8 @@ class Tutor:
         """Whether any turn had ended."""
         has_seen_any = False
         while await self._store.read(lessons.unexamined, 1):
+            await self._store.until_calm()
             await self._store.write(examining.examine_some, self._live.last_valid)
-            await asyncio.sleep(0.05)  # A turn is many transactions, and each would wait for a batch.
             has_seen_any = True
         return has_seen_any
 

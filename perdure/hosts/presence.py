@@ -1,16 +1,18 @@
 """Making this home known as a host, and showing that it is still here."""
 
 import asyncio
+import fcntl
 import logging
 import os
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NoReturn
 
 from perdure.environments.shell import UMASK, command_variables
 from perdure.errors import SettingsError, UnavailableError
-from perdure.home import Home
+from perdure.home import Home, is_locked
 from perdure.schemas.records import Workspace
 from perdure.store import hosts
 from perdure.store.database import ConflictError, Store
@@ -32,6 +34,15 @@ async def join(home: Home, store: Store) -> None:
     host = hosts.Host(home.host, workspaces, time.time() if store.is_shared else None)
     with suppress(ConflictError):  # Another of this home's workers has just done the same.
         await store.write(hosts.join, host, _machine())
+
+
+@contextmanager
+def among_workers(home: Home) -> Iterator[bool]:
+    """Whether this is the home's only one."""
+    with home.workers_lock.open("ab") as lock:
+        is_alone = not is_locked(home.workers_lock, probe=fcntl.LOCK_EX)
+        fcntl.flock(lock, fcntl.LOCK_SH)
+        yield is_alone
 
 
 async def keep_present(home: Home, store: Store) -> NoReturn:

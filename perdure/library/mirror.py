@@ -4,6 +4,7 @@ import asyncio
 import fcntl
 import logging
 import secrets
+import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from typing import NamedTuple
@@ -41,14 +42,18 @@ class Mirror:
         self._home = home
         self._store = store
         self._turn = asyncio.Lock()
+        self._latest = (0.0, 0)
         self._last: dict[bool, tuple[dict[str, str], int]] = {}
 
     async def sync(self, *, is_deep: bool) -> int:
         """The generation that the files then agree with."""
         if is_deep:
             return await self._sync(is_deep)
+        asked = time.monotonic()
         async with self._turn:  # A deep one can take long, and holds up nobody until it has found something.
-            return await self._sync(is_deep)
+            if self._latest[0] <= asked:  # One look serves all who asked before it began.
+                self._latest = time.monotonic(), await self._sync(is_deep)
+            return self._latest[1]
 
     async def _sync(self, is_deep: bool) -> int:
         state = await self._state(is_deep)

@@ -104,6 +104,8 @@ class OpenTurn(Schema):
     model: str
     seconds_left: float | None = None
     """A subagent's turn has a time limit."""
+    is_last: bool = False
+    """Nothing was in line behind it."""
 
 
 class NextMove(Schema):
@@ -159,8 +161,8 @@ class PlannedCall(Schema):
     tool: str
     group: str | None = None
     """Neighbouring calls of one group run side by side."""
-    quick: bool = False
-    """Runs as a local activity."""
+    pace: Literal["quick", "unknown", "apart"] = "unknown"
+    """Where it runs: in a local activity; there until it proves slow; or only in an ordinary one."""
 
 
 class ModelStep(_Sparse):
@@ -170,6 +172,8 @@ class ModelStep(_Sparse):
     again: ModelRequest | None = None
     wait_seconds: float = 0
     waiting_for: WaitReason | None = None
+    is_settled: bool = False
+    """The turn is over, and nothing that it began will wake the session."""
     model: str | None = None
     """The model that the next attempt is likely to use, where that is known."""
 
@@ -180,7 +184,7 @@ class Child(Schema):
 
 
 class ToolStep(_Sparse):
-    status: Literal["done", "failed", "skipped", "waiting"]
+    status: Literal["done", "failed", "skipped", "waiting", "slow"]
     characters: int = 0
     waiting_for: WaitReason | None = None
     wait_seconds: float = 0

@@ -55,7 +55,7 @@ class Conversations:
 def _look_up(
     db: Connection, key: StepKey, held: tuple[int, Position] | None
 ) -> Due | AssistantMessage | None:
-    turn, session = turns.find(db, key.session, key.turn), sessions.standing(db, key.session)
+    turn, session = turns.with_session(db, key) or (None, None)
     if not (turn and session and turn.may_go_on and key.step in (turn.step, turn.step + 1)):
         return None
     if key.step == turn.step:

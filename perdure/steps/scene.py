@@ -144,7 +144,9 @@ class Scene:
         if closed:
             self.bus.publish(Finished.of(closed))
             observing.turn_ended(self.session.ref, closed, self.session.assignment)
-        return ASK_THE_STORE
+        # A subagent may be given its next assignment without a signal.
+        is_settled = closed and closed.outcome and not (closed.outcome.goes_on or self.session.parent_id)
+        return ModelStep(is_settled=bool(is_settled))
 
     async def pay(self, purpose: str, target: Target, used: Usage, then: Callable[[Connection], T]) -> T:
         """Book a call's cost along with its result. One that lost a race was still paid for."""

@@ -2,12 +2,15 @@
 
 import asyncio
 import sqlite3
+import time
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import partial
 from itertools import count
 from pathlib import Path
 from queue import PriorityQueue
-from typing import TYPE_CHECKING, Concatenate, ParamSpec, Self, TypeVar
+from threading import Thread
+from typing import TYPE_CHECKING, Any, Concatenate, NamedTuple, ParamSpec, Self, TypeVar
 
 from sqlalchemy import URL, Connection, Engine, create_engine, event, exc, make_url, select
 from sqlalchemy.engine.interfaces import DBAPIConnection
@@ -24,6 +27,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _POSTGRES_CONNECTIONS = 8
+_PAUSE_SECONDS, _CALM_TRANSACTIONS, _MOST_PAUSES = 0.1, 2, 20
 _NOTICE_A_LOST_SERVER = {
     "connect_timeout": "5",
     "tcp_user_timeout": "30000",
@@ -39,6 +43,17 @@ class ConflictError(Exception):
     """Another transaction wrote the same key first."""
 
 
+class _Job(NamedTuple):
+    work: Callable[[Connection], Any]
+    write: bool
+    outcome: asyncio.Future[Any]
+
+
+def _fail(outcome: asyncio.Future[Any], error: BaseException) -> None:
+    if not outcome.cancelled():
+        outcome.set_exception(error)
+
+
 class Store:
     id: str
     """Random, and fixed for the life of the data."""
@@ -47,9 +62,16 @@ class Store:
         self._sqlite = url.get_backend_name() == "sqlite"
         self._engine = sqlite_engine(url) if self._sqlite else postgres_engine(url)
         # SQLite has one writer; a queue of our own is fairer and faster than its busy-waiting.
-        self._threads = ThreadPoolExecutor(1 if self._sqlite else _POSTGRES_CONNECTIONS, "store")
-        self._waiting: PriorityQueue[tuple[bool, int, Callable[[], None]]] = PriorityQueue()
+        self._waiting: PriorityQueue[tuple[int, int, _Job | None]] = PriorityQueue()
         self._tickets = count()
+        self._latest_ticket = 0
+        self._kept: Connection | None = None
+        self._threads = [
+            Thread(target=self._work_through_jobs, name="store", daemon=True)
+            for _ in range(1 if self._sqlite else _POSTGRES_CONNECTIONS)
+        ]
+        for thread in self._threads:
+            thread.start()
         self.on_summons: Callable[[summons.Summons], None] = lambda _: None
 
     @classmethod
@@ -85,39 +107,57 @@ class Store:
         """Ahead of the transactions that are waiting, for one that a platform is timing."""
         return await self._run(change, write=True, is_urgent=True)
 
+    async def until_calm(self) -> None:
+        """For background work between its batches. It gives way to a rush, though not for ever."""
+        for _ in range(_MOST_PAUSES):
+            before = self._latest_ticket
+            await asyncio.sleep(_PAUSE_SECONDS)
+            if self._latest_ticket - before <= _CALM_TRANSACTIONS:
+                return
+
     async def flush_deleted(self) -> None:
         """SQLite's log keeps copies of deleted pages until it is truncated."""
         if self._sqlite:
             await self.read(lambda db: db.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)").all())
 
     def close(self) -> None:
-        self._threads.shutdown()
+        for _ in self._threads:
+            self._waiting.put((2, next(self._tickets), None))
+        for thread in self._threads:
+            thread.join()
+        if self._kept:
+            self._kept.close()
         self._engine.dispose()
 
     async def _run(self, work: Callable[[Connection], T], *, write: bool, is_urgent: bool = False) -> T:
-        loop = asyncio.get_running_loop()
+        outcome: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+        self._waiting.put((not is_urgent, ticket := next(self._tickets), _Job(work, write, outcome)))
+        self._latest_ticket, began = ticket, time.monotonic()
+        try:
+            return await outcome
+        finally:
+            _SECONDS[write].observe(time.monotonic() - began)
 
-        outcome: Future[T] = Future()
-
-        def job() -> None:
-            if not outcome.set_running_or_notify_cancel():
-                return
+    def _work_through_jobs(self) -> None:
+        while job := self._waiting.get()[2]:
+            if job.outcome.cancelled():
+                continue
             try:
-                result, issued = self._transact(work, write)
-                for each in issued:  # From here, since the caller may have been cancelled.
-                    loop.call_soon_threadsafe(self.on_summons, each)
-                outcome.set_result(result)
+                ending = partial(self._succeed, job.outcome, *self._transact(job.work, job.write))
             except BaseException as error:
-                outcome.set_exception(error)
+                ending = partial(_fail, job.outcome, error)
+            with suppress(RuntimeError):  # The loop has closed.
+                job.outcome.get_loop().call_soon_threadsafe(ending)
 
-        self._waiting.put((not is_urgent, next(self._tickets), job))
-        self._threads.submit(lambda: self._waiting.get()[2]())
-        with _SECONDS[write].time():
-            return await asyncio.wrap_future(outcome)
+    def _succeed(self, outcome: asyncio.Future[T], result: T, issued: list[summons.Summons]) -> None:
+        for each in issued:  # Even if the caller has been cancelled.
+            self.on_summons(each)
+        if not outcome.cancelled():
+            outcome.set_result(result)
 
     def _transact(self, work: Callable[[Connection], T], write: bool) -> tuple[T, list[summons.Summons]]:
         try:
-            with self._engine.begin() as db:
+            with self._connection() as db, db.begin():
                 if write and self._sqlite:
                     db.exec_driver_sql("BEGIN IMMEDIATE")
                 issued = summons.collect(db)
@@ -131,6 +171,13 @@ class Store:
                 raise
             cause = str(error.orig).splitlines()[0].rstrip(".")
             raise UnavailableError(f"The database is not available: {cause}.") from error
+
+    def _connection(self) -> AbstractContextManager[Connection]:
+        """SQLite's one thread keeps its own, since a visit to the pool costs as much as a query."""
+        if not self._sqlite:
+            return self._engine.connect()
+        self._kept = self._kept or self._engine.connect()
+        return nullcontext(self._kept)
 
     def _migrate(self, db: Connection) -> str:
         if not self._sqlite:

@@ -42,7 +42,8 @@ def accept(db: Connection, submission: Submission) -> Receipt:
     if earlier := repeat_of(db, sender, submission.idempotency_key, submission.fingerprint):
         return earlier
     session, turn = session_rows.find(db, owner, submission.session.name), None
-    if session and session_rows.lock(db, session.id):
+    is_new = not (session and session_rows.lock(db, session.id))
+    if session and not is_new:
         turn = turn_rows.open_turn(db, session.id)
     else:
         session = session_rows.create(db, owner, submission.session)
@@ -72,7 +73,7 @@ def accept(db: Connection, submission: Submission) -> Receipt:
     if turn:
         turn_rows.rouse(db, session, answered=bool(answers))
     else:
-        summons.issue(db, summons.Wake(session))
+        summons.issue(db, (summons.Begin if is_new else summons.Wake)(session))
     return Receipt(message_id=task.id, session=session)
 
 

@@ -45,6 +45,8 @@ class Agenda(NamedTuple):
     stay_seconds: float | None = None
     left_by: str | None = None
     """Another workflow run that had work in hand. How it ended must be known before going on."""
+    is_last: bool = False
+    """The turn has just been opened, with all that there was in the inbox."""
 
 
 def agenda(db: Connection, session_id: str, run_id: str, host: str) -> Agenda | None:
@@ -60,8 +62,8 @@ def agenda(db: Connection, session_id: str, run_id: str, host: str) -> Agenda | 
         return Agenda(session, turn, turns.next_step(db, turn))
     if session.duty == "queued":
         return Agenda(session, stay_seconds=LONGEST_SLEEP)
-    if turn := _open(db, session):
-        return Agenda(session, turn)
+    if opened := _open(db, session):
+        return opened
     pending, now = loose_ends.of(db, session_id), time.time()
     deadline = session.assignment.deadline if session.assignment and session.duty == "working" else None
     if deadline and deadline <= now:  # Between turns, while it waited for background work.
@@ -70,12 +72,12 @@ def agenda(db: Connection, session_id: str, run_id: str, host: str) -> Agenda | 
         return Agenda(session)
     if pending.due_at and pending.due_at <= now:
         watches.fire_due(db, session.ref)
-        return Agenda(session, _open(db, session), stay_seconds=_AT_ONCE)
+        return _open(db, session) or Agenda(session, stay_seconds=_AT_ONCE)
     until = min(filter(None, [now + LONGEST_SLEEP, pending.due_at, deadline]))
     return Agenda(session, stay_seconds=max(until - now, _AT_ONCE) if pending.will_wake else None)
 
 
-def _open(db: Connection, session: Standing) -> Turn | None:
+def _open(db: Connection, session: Standing) -> Agenda | None:
     session_id, now = session.ref.id, time.time()
     mail = db.execute(_MAIL, {"session": session_id}).all()
     previous = turns.latest(db, session_id) if any(row.kind == "event" for row in mail) else None
@@ -108,7 +110,7 @@ def _open(db: Connection, session: Standing) -> Turn | None:
     transcript.append(db, StepKey(session=session_id, turn=turn.number, step=0), _merged([lead, *news]))
     for row in (lead, *news):
         inbox_rows.mark_taken(db, row.id, turn.number)
-    return turn
+    return Agenda(session, turn, is_last=len(mail) == 1 + len(news))
 
 
 def _has_had_its_chance(previous: Turn, task: Task) -> bool:

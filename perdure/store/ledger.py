@@ -16,8 +16,18 @@ _OF_TURN = select(_c.intent).where(_c.session_id == bindparam("session"), _c.tur
 _OF_CALL = _OF_TURN.where(_c.step == bindparam("step"), _c.call == bindparam("call"))
 _INSERT = insert(effects)
 _m = messages.c
-_ASKER = (
-    select(session_table.c.requester, _m.body)
+_of_result = messages.alias().c
+_RESULT = select(_of_result.body).where(
+    *(_of_result[name] == _m[name] for name in ("session_id", "turn", "step")),
+    _of_result.call == bindparam("call"),
+)
+_CALL = (
+    select(
+        _m.body.label("reply"),
+        _RESULT.scalar_subquery(),
+        _OF_CALL.scalar_subquery(),
+        session_table.c.requester,
+    )
     .join_from(messages, session_table)
     .where(
         _m.session_id == bindparam("session"),
@@ -26,6 +36,13 @@ _ASKER = (
         _m.call == 0,
     )
 )
+
+
+class _Call(NamedTuple):
+    reply: AssistantMessage
+    result: ToolResult | None
+    intent: Intent | None
+    requester: str
 
 
 class CallState(NamedTuple):
@@ -38,14 +55,17 @@ class CallState(NamedTuple):
 
 def call_state(db: Connection, key: StepKey) -> CallState | None:
     """None unless the model really asked for this call: a key alone authorises nothing."""
-    turn = turns.find(db, key.session, key.turn)
-    session = sessions.standing(db, key.session)
-    reply, result, *_ = *transcript.reply_and_result(db, key), None, None
-    if not (turn and session and isinstance(reply, AssistantMessage) and 1 <= key.call <= len(reply.calls)):
-        return None
-    return CallState(
-        turn, session, reply, result if isinstance(result, ToolResult) else None, intent(db, key)
+    turn, session = turns.with_session(db, key) or (None, None)
+    call = _call(db, key)
+    return (
+        CallState(turn, session, call.reply, call.result, call.intent) if turn and session and call else None
     )
+
+
+def _call(db: Connection, key: StepKey) -> _Call | None:
+    row = db.execute(_CALL, key.model_dump()).first()
+    is_asked_for = row and isinstance(row.reply, AssistantMessage) and 1 <= key.call <= len(row.reply.calls)
+    return _Call(*row) if row and is_asked_for else None
 
 
 def intent(db: Connection, key: StepKey) -> Intent | None:
@@ -55,13 +75,16 @@ def intent(db: Connection, key: StepKey) -> Intent | None:
 
 def claim(db: Connection, key: StepKey, mine: Intent) -> Intent | None:
     """The intent that holds the key, which is `mine` only if it came first. None if the call is over."""
-    if not turns.hold(db, key) or len(transcript.reply_and_result(db, key)) > 1:
+    if not turns.hold(db, key):
         return None
-    if earlier := intent(db, key):
+    call = _call(db, key)  # None for the command that checks a goal, whose step has no reply.
+    if call.result if call else len(transcript.reply_and_result(db, key)) > 1:
+        return None
+    if earlier := call.intent if call else intent(db, key):
         return earlier
     db.execute(_INSERT, transcript.key_columns(key) | {"intent": mine})
     if mine.kind != "wait":  # Before the effect, so that one which never ends is on record too.
-        _audit(db, key, "started")
+        _audit(db, key, call, "started")
     return mine
 
 
@@ -73,19 +96,18 @@ def record_result(
         sessions.lock(db, key.session)
     if turns.hold(db, key, even_if_stopping=True):
         transcript.append(db, key, result)
-        _audit(db, key, "failed" if result.failed else "done")
+        _audit(db, key, _call(db, key), "failed" if result.failed else "done")
         if blob:
             db.execute(insert(blobs).values(session_id=key.session, name=blob[0], gzipped=blob[1]))
         if watch and (turn := turns.find(db, key.session, key.turn)) and turn.may_go_on:
             watches.add(db, turn, watches.COMMAND + watch)
 
 
-def _audit(db: Connection, key: StepKey, outcome: str) -> None:
-    requester, reply = db.execute(_ASKER, key.model_dump()).one_or_none() or (None, None)
-    if requester and isinstance(reply, AssistantMessage) and key.call:
-        call = reply.calls[key.call - 1]
+def _audit(db: Connection, key: StepKey, asked: _Call | None, outcome: str) -> None:
+    if asked:
+        call = asked.reply.calls[key.call - 1]
         name = call.name if call.name.isidentifier() and len(call.name) <= 64 else "unknown"
-        audit.record(db, requester, "tool", name, outcome, key.session, call.arguments)
+        audit.record(db, asked.requester, "tool", name, outcome, key.session, call.arguments)
 
 
 def unsettled(db: Connection, key: StepKey) -> list[Intent]:

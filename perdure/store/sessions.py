@@ -83,7 +83,7 @@ _BY_NAME = select(*REF_COLUMNS).where(
 _this = sessions.alias("this")
 _ROOT = select(_this.c.root_id).where(_this.c.id == bindparam("session")).scalar_subquery()
 _LOCK = update(sessions).where(sessions.c.id == _ROOT).values(updated_at=bindparam("now"))
-_STANDING = select(
+STANDING = select(
     *REF_COLUMNS,
     *(sessions.c[name] for name in Standing._fields if name in sessions.c),
     select(users.c.role).where(users.c.name == sessions.c.requester).scalar_subquery(),
@@ -141,8 +141,13 @@ def lock(db: Connection, session_id: str) -> bool:
 
 
 def standing(db: Connection, session_id: str) -> Standing | None:
-    row = db.execute(_STANDING, {"session": session_id}).first()
-    return Standing(ref(row), *row[len(REF_COLUMNS) :]) if row else None
+    row = db.execute(STANDING, {"session": session_id}).first()
+    return standing_in(row) if row else None
+
+
+def standing_in(row: Row[*tuple[Any, ...]]) -> Standing:
+    """A row that begins with the columns of STANDING."""
+    return Standing(ref(row), *row[len(REF_COLUMNS) : len(REF_COLUMNS) + len(Standing._fields) - 1])
 
 
 def locked(db: Connection, session_id: str) -> Standing | None:

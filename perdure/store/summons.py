@@ -25,6 +25,12 @@ class EnsureRunning(NamedTuple):
     session: SessionRef
 
 
+class Begin(NamedTuple):
+    """A new session has no workflow to signal, and a plain start can skip the task queue."""
+
+    session: SessionRef
+
+
 class Deliver(NamedTuple):
     lane: str
     channel: str | None
@@ -33,7 +39,7 @@ class Deliver(NamedTuple):
     """If not, it adds nothing to the history of a workflow that is running."""
 
 
-Summons = Wake | Interrupt | EnsureRunning | Deliver
+Summons = Wake | Interrupt | EnsureRunning | Begin | Deliver
 
 
 def collect(db: Connection) -> list[Summons]:

@@ -12,8 +12,8 @@ from sqlalchemy import Connection, Row, bindparam, insert, select, update
 from perdure.schemas.control import StepKey, ToolWait
 from perdure.schemas.messages import AssistantMessage, UserMessage
 from perdure.schemas.records import Outcome, SessionRef, Turn, Waiting
-from perdure.store import summons, transcript
-from perdure.store.sessions import one_of
+from perdure.store import sessions, summons, transcript
+from perdure.store.sessions import Standing, one_of
 from perdure.store.tables import turns
 
 ROUSED = "roused"
@@ -22,6 +22,7 @@ ROUSED = "roused"
 _c = turns.c
 _OPEN = (_c.session_id == bindparam("session"), _c.status == "open")
 _FIND = select(turns).where(_c.session_id == bindparam("session"), _c.number == bindparam("turn"))
+_WITH_SESSION = sessions.STANDING.add_columns(turns).join(turns).where(_c.number == bindparam("turn"))
 _FIND_OPEN = select(turns).where(*_OPEN)
 _LAST_MOVE = (
     select(_c.status, _c.updated_at)
@@ -56,6 +57,12 @@ def find(db: Connection, session_id: str, number: int) -> Turn | None:
 def open_turn(db: Connection, session_id: str) -> Turn | None:
     row = db.execute(_FIND_OPEN, {"session": session_id}).first()
     return from_row(row) if row else None
+
+
+def with_session(db: Connection, key: StepKey) -> tuple[Turn, Standing] | None:
+    """In one statement, since every step needs both."""
+    row = db.execute(_WITH_SESSION, {"session": key.session, "turn": key.turn}).first()
+    return (from_row(row), sessions.standing_in(row)) if row else None
 
 
 def latest(db: Connection, session_id: str) -> Turn | None:

@@ -6,6 +6,9 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from cachetools import TTLCache
+from temporalio.api.common.v1 import WorkflowExecution
+from temporalio.api.workflowservice.v1 import ResetStickyTaskQueueRequest
 from temporalio.client import WorkflowFailureError
 from temporalio.common import Priority, TypedSearchAttributes, WorkflowIDConflictPolicy
 from temporalio.service import RPCError
@@ -22,11 +25,15 @@ from perdure.schemas.control import (
 )
 from perdure.schemas.records import SessionRef
 from perdure.settings.live import LiveSettings
-from perdure.store.summons import Deliver, Interrupt, Summons, Wake
+from perdure.store.summons import Begin, Deliver, Interrupt, Summons, Wake
 from perdure.temporal.attributes import initial
 from perdure.temporal.connection import RPC_TIMEOUT, TemporalConnection
 
 logger = logging.getLogger(__name__)
+
+_TRUSTED_SECONDS = 6
+_AT_ONCE = 12
+"""A rush waits here. In the server it would hold up heartbeats, and live steps would be begun again."""
 
 
 class Signals:
@@ -36,6 +43,9 @@ class Signals:
         self._temporal = temporal
         self._settings = settings
         self.are_failing = False
+        self.reached: TTLCache[str, bool] = TTLCache(100_000, _TRUSTED_SECONDS)
+        """The sessions that have just been sent something, none of which is known to be lost."""
+        self._room = asyncio.Semaphore(_AT_ONCE)
         self._in_flight: set[asyncio.Task[None]] = set()
 
     def send_soon(self, summons: Summons) -> None:
@@ -60,6 +70,7 @@ class Signals:
         is_bulk = session.channel in ("subagent", "cron")
         idle_seconds = 0 if is_bulk else self._settings.last_valid.session_idle_seconds
         has_attributes = self._temporal.has_search_attributes
+        self.reached[session.id] = True
         await self._start(
             Workflow.SESSION,
             SessionInput(session=session.id, idle_seconds=idle_seconds),
@@ -68,11 +79,20 @@ class Signals:
             priority=Priority(IN_BULK if is_bulk else AWAITED, fairness_key=session.owner),
             start_signal={Wake: "wake", Interrupt: "interrupt"}.get(type(summons)),
             start_signal_args=summons[1:],
+            request_eager_start=isinstance(summons, Begin),
             search_attributes=initial(session.channel, session.owner)
             if has_attributes
             else TypedSearchAttributes.empty,
             static_summary=f"A {session.channel} session of {session.owner}",
         )
+
+    async def hand_over(self, cut: Interrupt) -> None:
+        """Has a turn drop the step that a dead worker had, and begin it again on a live one."""
+        client, run = self._temporal.client, WorkflowExecution(workflow_id=cut.session.workflow_id)
+        with suppress(RPCError):
+            request = ResetStickyTaskQueueRequest(namespace=client.namespace, execution=run)
+            await client.workflow_service.reset_sticky_task_queue(request, timeout=RPC_TIMEOUT)
+        await self.send(cut)
 
     async def send_chore(self, host: str, chore_id: str) -> Callable[[], Awaitable[None]]:
         """Unlike a summons, this raises UnavailableError if it is lost. So does what it returns."""
@@ -101,18 +121,20 @@ class Signals:
 
     async def _start(self, workflow: Workflow, argument: object, workflow_id: str, **options: Any) -> None:
         try:
-            await self._temporal.client.start_workflow(
-                workflow.value,
-                argument,
-                id=workflow_id,
-                id_conflict_policy=WorkflowIDConflictPolicy.USE_EXISTING,
-                task_timeout=WORKFLOW_TASK_TIMEOUT,
-                rpc_timeout=RPC_TIMEOUT,
-                **options,
-            )
+            async with self._room:
+                await self._temporal.client.start_workflow(
+                    workflow.value,
+                    argument,
+                    id=workflow_id,
+                    id_conflict_policy=WorkflowIDConflictPolicy.USE_EXISTING,
+                    task_timeout=WORKFLOW_TASK_TIMEOUT,
+                    rpc_timeout=RPC_TIMEOUT,
+                    **options,
+                )
             self.are_failing = False
         except RPCError as error:
             self.are_failing = True
+            self.reached.clear()
             logger.warning("Could not reach the workflow %s: %s", workflow_id, error.message)
 
 

@@ -82,7 +82,7 @@ class Tool:
     timeout: float | None = 60
     """None for a tool that keeps time itself."""
     quick: bool = False
-    """For a read: it runs as a local activity, which saves a trip to the Temporal server."""
+    """It never takes long, so it stays in its local activity however busy the worker is."""
     parallel: bool = False
     """Neighbouring calls of it run side by side, as reads do."""
     changes_files: bool = True
@@ -157,6 +157,8 @@ class Registry:
             tool, arguments = self.resolve(call)
         except ToolError:
             name = call.name if call.name in self._tools else "unknown"
-            return PlannedCall(tool=name, group="reads", quick=True)
+            return PlannedCall(tool=name, group="reads", pace="quick")
         group = "reads" if tool.effect(arguments) is Effect.READ else tool.name if tool.parallel else None
-        return PlannedCall(tool=tool.name, group=group, quick=tool.quick)
+        # If another worker went on with a slow *once* call, it could only say that the outcome is unknown.
+        pace = "quick" if tool.quick else "apart" if tool.effect(arguments) is Effect.ONCE else "unknown"
+        return PlannedCall(tool=tool.name, group=group, pace=pace)

@@ -53,9 +53,8 @@ class SessionWorkflow:
             try:
                 rings = self._doorbell.rings
                 move = await self._next_move()
-                if move.turn:
-                    await self._work_on(move.turn)
-                elif not await self._rest(rings, move.stay_seconds):
+                may_rest = move.turn is None or (await self._work_on(move.turn) and move.turn.is_last)
+                if may_rest and not await self._rest(rings, move.stay_seconds):
                     return
                 self._outages_in_a_row = 0
             except asyncio.CancelledError:  # Cancel, in Temporal's UI.
@@ -81,7 +80,8 @@ class SessionWorkflow:
         )
         return move
 
-    async def _work_on(self, turn: OpenTurn) -> None:
+    async def _work_on(self, turn: OpenTurn) -> bool:
+        """Whether it has left nothing to see to."""
         set_state("working")
         steps = asyncio.create_task(run_turn(turn, self._doorbell))
         try:
@@ -91,12 +91,12 @@ class SessionWorkflow:
                     timeout=turn.seconds_left,
                     timeout_summary="time limit",
                 )
-            if steps.done():
-                steps.result()
+            return steps.done() and steps.result()
         except (ActivityError, ApplicationError) as error:
             if _is_outage(error):
                 raise
             await _end(TurnEnding(session=self._session.session, broken_turn=turn.resume_at.turn))
+            return False
         finally:
             await _cancel(steps)
 
@@ -128,7 +128,7 @@ async def _end(ending: TurnEnding) -> None:
     )
 
 
-async def _cancel(steps: asyncio.Task[None]) -> None:
+async def _cancel(steps: asyncio.Task[bool]) -> None:
     if steps.cancel():
         await asyncio.gather(steps, return_exceptions=True)
 

@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from datetime import timedelta
-from typing import cast
 
 from temporalio import workflow
 from temporalio.common import Priority
@@ -29,6 +28,8 @@ from perdure.workflows.state import attributes_for_child, set_state, show
 _TOOL_TIMEOUT = timedelta(hours=25)
 _QUICK_TOOL_TIMEOUT = timedelta(minutes=2)
 _MAX_SIDE_BY_SIDE = 16
+_LOCAL_SECONDS = 0.25
+"""A local activity sends no heartbeat, and its workflow hears no signal meanwhile."""
 
 
 async def run_tools(key: StepKey, calls: Sequence[PlannedCall], doorbell: Doorbell) -> bool:
@@ -72,16 +73,17 @@ async def _see_through(key: StepKey, call: PlannedCall, doorbell: Doorbell) -> b
 async def _attempt(key: StepKey, call: PlannedCall) -> ToolStep:
     # The tool is in the activity's name too, since the UI's timeline leaves out a local one's summary.
     name, summary = f"{Activity.TOOL_PREFIX}{call.tool}", f"step {key.step}: {call.tool}"
-    if call.quick:
+    step = ToolStep(status="slow")
+    if call.pace != "apart":  # This saves a trip to the server, which takes longer than most calls do.
         step = await workflow.execute_local_activity(
             name,
-            key,
+            args=[key] if call.pace == "quick" else [key, _LOCAL_SECONDS],
             result_type=ToolStep,
             summary=summary,
             start_to_close_timeout=_QUICK_TOOL_TIMEOUT,
             retry_policy=AFTER_LOST_WORKER,
         )
-    else:
+    if step.status == "slow":
         step = await workflow.execute_activity(
             name,
             key,
@@ -91,7 +93,7 @@ async def _attempt(key: StepKey, call: PlannedCall) -> ToolStep:
             heartbeat_timeout=HEARTBEAT_TIMEOUT,
             retry_policy=AFTER_LOST_WORKER,
         )
-    return cast(ToolStep, step)
+    return step
 
 
 async def _start(child: Child) -> None:

@@ -14,8 +14,8 @@ _MODEL_TIMEOUT = timedelta(hours=2)
 """A backstop. Steps keep their own, shorter time, and heartbeats find a dead worker."""
 
 
-async def run_turn(turn: OpenTurn, doorbell: Doorbell) -> None:
-    """Return when the turn is over or the history is long. Either way the store knows what is next."""
+async def run_turn(turn: OpenTurn, doorbell: Doorbell) -> bool:
+    """Return when the turn is over or the history is long. True if it has left nothing to see to."""
     request, model = ModelRequest(key=turn.resume_at), turn.model
     while True:
         step = await _attempt(request, model)
@@ -26,10 +26,10 @@ async def run_turn(turn: OpenTurn, doorbell: Doorbell) -> None:
         elif step.calls and await run_tools(key, step.calls, doorbell):
             request = ModelRequest(key=key.at(key.step + 1))
         else:
-            return
+            return step.is_settled
         # Not amid a step's bounded retries, whose counts a new run would forget.
         if workflow.info().is_continue_as_new_suggested() and (request.key != key or step.waiting_for):
-            return
+            return False
 
 
 async def _wait(key: StepKey, step: ModelStep) -> None:

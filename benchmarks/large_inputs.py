@@ -1,4 +1,4 @@
-"""Commands and tools on large data, through the installed command: `python -m benchmarks.large_inputs`."""
+"""Long sessions and large output, through the installed command: `python -m benchmarks.large_inputs`."""
 
 import asyncio
 import sysconfig
@@ -6,30 +6,27 @@ import tempfile
 import time
 from contextlib import closing
 from pathlib import Path
+from statistics import median
 
-from perdure.schemas.control import StepKey
-from perdure.schemas.messages import AssistantMessage, Usage, UserMessage
+from perdure.schemas.messages import AssistantMessage, UserMessage
 from perdure.schemas.records import NewSession, Submission, Workspace
 from perdure.schemas.tasks import Task
-from perdure.store import inbox, sessions, usage
+from perdure.store import inbox
 from perdure.store.database import Store
 from perdure.testing import Reply, call
 from tests.harness import Install
 
-SESSIONS = 100_000
 MESSAGES = 10_000
 STEPS = 1000
 
 
-def fill(db, workspace):
+def fill(db, home, workspace):
     new = NewSession(
-        name="", channel="cli", workspace=Workspace(path=str(workspace), host="", variables={}), prompt=""
+        name="",
+        channel="cli",
+        workspace=Workspace(path=str(workspace), host=home.host, variables={}),
+        prompt="",
     )
-    used = Usage(prompt_tokens=1000, completion_tokens=100, cost=0.01)
-    call = {"user_name": "owner", "purpose": "turn", "model": "m", "endpoint": ""}
-    for number in range(SESSIONS):
-        session = sessions.create(db, "owner", new.model_copy(update={"name": f"s{number}"}))
-        usage.record(db, StepKey(session=session.id, turn=1, step=1), used, task_id=str(number), **call)
     history = (UserMessage(content="A question."), AssistantMessage(content="An answer.")) * (MESSAGES // 2)
     long = new.model_copy(update={"name": "long", "history": history})
     message = UserMessage(content="Hello.")
@@ -46,13 +43,33 @@ def fill(db, workspace):
     )
 
 
+def step_overhead_ms(install, session, turns):
+    """From a reply to the next request, which leaves out the scripted model's reading of a long request."""
+    replied_at, gaps = [], []
+
+    def step(request):
+        gaps.extend([request.received_at - replied_at[-1]] if request.step > 3 else [])
+        replied_at.append(time.perf_counter())
+        return (
+            call("read_file", path="notes", offset=len(replied_at), limit=1)
+            if request.step < 7
+            else Reply("Done.")
+        )
+
+    (install.workspace / "notes").write_text("A line.\n" * 1000)
+    install.model.script = step
+    for _ in range(turns):
+        install.ask(session=session)
+    return median(gaps) * 1000
+
+
 def main():
     with (
         tempfile.TemporaryDirectory() as folder,
         Install(Path(folder), PERDURE_CONTEXT_WINDOW="1000000") as install,
     ):
         with closing(asyncio.run(Store.open(None, install.home.database))) as store:
-            asyncio.run(store.write(fill, install.workspace))
+            asyncio.run(store.write(fill, install.home, install.workspace))
         install.serve()
         install.ok("attach", "long")
 
@@ -63,23 +80,7 @@ def main():
             print(f"| {name} | {(time.perf_counter() - start) * 1000:,.0f} |", flush=True)
 
         print("| Command | ms |\n| --- | --- |")
-        for command in (
-            "--help",
-            "status",
-            "sessions list",
-            "sessions list --json",
-            "usage",
-            "usage --by session",
-            "model",
-        ):
-            row(f"`{command}`", *command.split())
         row("`run`", "run", "Go.")
-        row(
-            "`run` with all three budgets",
-            "run",
-            "Go.",
-            env={f"PERDURE_BUDGETS__{b}": "9999" for b in ("TURN", "USER", "DAY")},
-        )
         row(f"`run` in a session of {MESSAGES:,} messages", "run", "-s", "long", "Go.")
         row("`sessions show` of that", "sessions", "show", "long")
         row(
@@ -106,6 +107,10 @@ def main():
         )
         history = sum(event.ByteSize() for run in install.histories("steps") for event in run.events)
         print(f"\nThat turn made {history / STEPS:,.0f} bytes of Temporal history per step.")
+        early, late = (step_overhead_ms(install, session, 30) for session in (None, "steps"))
+        print(
+            f"A read step takes {early:.1f} ms at message 10, and {late:.1f} ms after message {2 * STEPS:,}."
+        )
 
 
 if __name__ == "__main__":

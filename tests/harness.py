@@ -215,7 +215,8 @@ class Install:
         except urllib.error.HTTPError as refusal:
             response = refusal
         with response:
-            return response.status, json.load(response)
+            is_json = response.headers.get_content_type() == "application/json"
+            return response.status, json.load(response) if is_json else response.read().decode()
 
     def sql(self, statement, **values):
         """Straight to the store, as a rule to let time pass."""

@@ -15,20 +15,23 @@ from perdure.programs import conda_programs
 
 # Postgres refuses to run as root. Another user cannot reach root's cache, so then it goes elsewhere.
 _AS_ROOT = os.geteuid() == 0
-_USER = "nobody" if _AS_ROOT else None
+USER = "nobody" if _AS_ROOT else None
 _CACHE = Path("/var/cache/perdure-tests") if _AS_ROOT else None
+INITDB_OPTIONS = ("--username=perdure", "--auth=trust", "--encoding=UTF8", "--no-locale", "--no-sync")
+
+
+async def programs():
+    return await conda_programs("postgresql==18.6", _CACHE)
 
 
 class Postgres:
     def __enter__(self):
-        self._programs = asyncio.run(conda_programs("postgresql==18.6", _CACHE))
+        self._programs = asyncio.run(programs())
         self._folder = Path(tempfile.mkdtemp(prefix="perdure-postgres-"))
-        if _USER:
-            shutil.chown(self._folder, _USER)
+        if USER:
+            shutil.chown(self._folder, USER)
         self._port = ports.usual_or_free("127.0.0.1", 0)
-        self._run(
-            "initdb", "--username=perdure", "--auth=trust", "--encoding=UTF8", "--no-locale", "--no-sync"
-        )
+        self._run("initdb", *INITDB_OPTIONS)
         self.start()
         return self
 
@@ -52,5 +55,5 @@ class Postgres:
 
     def _run(self, program, *arguments):
         command = [self._programs / program, "-D", self._folder / "data", *arguments]
-        result = subprocess.run(command, user=_USER, cwd=self._folder, capture_output=True, text=True)
+        result = subprocess.run(command, user=USER, cwd=self._folder, capture_output=True, text=True)
         assert result.returncode == 0, result.stderr

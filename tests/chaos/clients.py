@@ -13,7 +13,8 @@ from tests.chaos.evidence import Response, answer_in
 from tests.harness import API_KEY
 from tests.team import readable
 
-_GIVE_UP_ON_A_GATEWAY = aiohttp.ClientTimeout(total=8)
+_TIMEOUTS = [aiohttp.ClientTimeout(total=seconds) for seconds in (6, 30, 30, 30, 30)]
+"""Some callers give up on a frozen gateway. If all did, retries would be much of the load."""
 _TRY_AGAIN = (429, 500, 503)
 
 
@@ -30,9 +31,10 @@ class Api:
         number, pause = next(self._numbers), 0.1
         while True:
             url = self._urls[number % len(self._urls)] + path
+            timeout = _TIMEOUTS[number % len(_TIMEOUTS)]
             try:
                 async with self._http.request(
-                    method, url, json=body, headers=headers, timeout=_GIVE_UP_ON_A_GATEWAY
+                    method, url, json=body, headers=headers, timeout=timeout
                 ) as response:
                     if response.status not in _TRY_AGAIN:
                         return response.status, await response.text()

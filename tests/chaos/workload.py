@@ -5,6 +5,7 @@ import itertools
 import random
 import time
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
 
@@ -14,7 +15,7 @@ from tests.chaos.evidence import Decision, Job, Message
 from tests.chaos.model import children_of, order
 
 KINDS = {
-    "plain": 100,
+    "plain": 160,
     "command": 6,
     "commands": 3,
     "file": 3,
@@ -30,6 +31,7 @@ JOB_SECONDS = 5
 _VERDICTS = {"approved": True, "denied": False}
 _TRICKLE = 2
 """Messages in flight while the work waits for the faults to catch up."""
+_BETWEEN_SINGLE_JOBS = 10
 _UNFINISHED = ("due", "running")
 
 
@@ -199,6 +201,8 @@ class Workload:
     async def _schedule_single_jobs(self):
         while not self._is_ending:
             await self._watch(await self._add_job("in 2s", None), _are_over)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(until(lambda: self._is_ending), _BETWEEN_SINGLE_JOBS)
 
     async def _add_job(self, schedule, every):
         self._evidence.jobs.append(job := Job(f"{self._admin}-{next(self._numbers)}", every))

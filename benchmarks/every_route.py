@@ -24,7 +24,10 @@ from tests.postgres import Postgres
 SKILL = "---\nname: greet\ndescription: Greets people.\n---\nSay hello.\n"
 READS = [
     *("/health", "/metrics", "/v1/models"),
-    *(f"/api/sessions{tail}" for tail in ("?limit=50", "", "/search?q=notes", "/main/transcript", "/main/current")),
+    *(
+        f"/api/sessions{tail}"
+        for tail in ("?limit=50", "", "/search?q=notes", "/main/transcript", "/main/current")
+    ),
     *(f"/api/usage?by={what}" for what in ("day", "session", "model")),
     *(f"/api/{name}" for name in ("tasks", "hosts", "audit", "approvals", "grants", "users", "credentials")),
     *(f"/api/{name}" for name in ("pairings", "accounts", "jobs", "jobs/nightly/runs", "proposals")),

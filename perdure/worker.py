@@ -9,6 +9,7 @@ from functools import partial
 from temporalio.worker import PollerBehaviorSimpleMaximum, UnsandboxedWorkflowRunner, Worker
 
 from perdure import __version__, webhooks
+from perdure.activities.attempts import Attempts
 from perdure.activities.boundary import HEARTBEAT_SECONDS, ActivityBoundary
 from perdure.activities.chores import ChoreActivities
 from perdure.activities.delivery import DeliveryActivities
@@ -104,8 +105,10 @@ async def build_workers(
         side_work = SideWork(store, client)
         confiner, gate = Confiner(home, store, settings), Gate(store, CheapReviewer(side_work))
         turns = TurnActivities(hosts, settings, bus)
-        model = ModelActivities(StepRunner(hosts, registry, settings, bus, client, confiner, library))
-        tools = ToolActivities(ToolRunner(hosts, registry, settings, bus, confiner, gate, library, side_work))
+        attempts = Attempts(ToolRunner(hosts, registry, settings, bus, confiner, gate, library, side_work))
+        model = ModelActivities(
+            StepRunner(hosts, registry, settings, bus, client, confiner, library), attempts
+        )
         hooks = DeliveryActivities(store, webhooks.post, webhooks.LONGEST_BACKOFF, webhooks.GIVE_UP_AFTER)
         slots = DispatchActivities(Dispatcher(hosts, library, settings))
         learning = LearningActivities(Learner(library, settings, side_work, outside))
@@ -114,7 +117,7 @@ async def build_workers(
             workflows=[SessionWorkflow, ChoreWorkflow],
             activities=[
                 *(turns.next_turn, turns.end_turn, model.call_model, model.compact, model.check_goal),
-                *(tools.run_tool, ChoreActivities(hosts).do_chore),
+                *(ToolActivities(attempts).run_tool, ChoreActivities(hosts).do_chore),
             ],
             max_concurrent_activities=settings.at_start.steps_at_once,
             # With the default's one poller for new workflows, a burst of them holds up everyone's.

@@ -83,7 +83,7 @@ class Gate:
     """A store that holds one attempt just before or after a given write."""
 
     def __init__(self, store, change, when):
-        self.read, self.is_shared = store.read, store.is_shared
+        self.read, self.glance, self.is_shared = store.read, store.glance, store.is_shared
         self._store, self._at = store, (change, when)
         self.reached, self.open = asyncio.Event(), asyncio.Event()
 

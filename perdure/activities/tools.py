@@ -1,22 +1,18 @@
 """One tool call."""
 
-import asyncio
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from temporalio import activity
 from temporalio.common import RawValue
 
+from perdure.activities.attempts import Attempts
 from perdure.schemas.control import Activity, StepKey, ToolStep
-from perdure.telemetry import observing
-from perdure.tools.runner import ToolRunner
 
 
 @dataclass
 class ToolActivities:
-    runner: ToolRunner
-    _slow: dict[StepKey, asyncio.Task[ToolStep]] = field(default_factory=dict)
-    """Attempts that have outlasted their local activity. They run on, for an ordinary one to take over."""
+    attempts: Attempts
 
     @activity.defn(dynamic=True)
     async def run_tool(self, arguments: Sequence[RawValue]) -> ToolStep:
@@ -24,30 +20,7 @@ class ToolActivities:
 
         A second argument is how many seconds to wait for it.
         """
-        converter = activity.payload_converter()
-        key = converter.from_payload(arguments[0].payload, StepKey)
-        attempt = asyncio.ensure_future(self._slow.pop(key, None) or self._attempt(key))
-        if len(arguments) > 1:
-            try:
-                await asyncio.wait([attempt], timeout=converter.from_payload(arguments[1].payload, float))
-            except asyncio.CancelledError:
-                attempt.cancel()
-                raise
-            if not attempt.done():
-                self._slow[key] = attempt
-                attempt.add_done_callback(lambda _: self._forget(key, attempt))
-                return ToolStep(status="slow")
-        return await attempt
-
-    def _forget(self, key: StepKey, attempt: asyncio.Task[ToolStep]) -> None:
-        """The next attempt finds its result in the store, or meets its failure again."""
-        self._slow.pop(key, None)
-        if not attempt.cancelled():
-            attempt.exception()
-
-    async def _attempt(self, key: StepKey) -> ToolStep:
-        name = activity.info().activity_type.removeprefix(Activity.TOOL_PREFIX)
-        with observing.tool_call(name, key) as span:
-            step = await self.runner.run(key)
-            span.error = "tool_error" if step.status == "failed" else None
-            return step
+        read = activity.payload_converter().from_payload
+        seconds = read(arguments[1].payload, float) if len(arguments) > 1 else None
+        tool = activity.info().activity_type.removeprefix(Activity.TOOL_PREFIX)
+        return await self.attempts.see_through(read(arguments[0].payload, StepKey), tool, seconds)

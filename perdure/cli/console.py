@@ -9,6 +9,7 @@ from typing import Any
 
 # Text from a model, a tool or a provider must not drive the user's terminal.
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_LONG_LISTING = 1000
 
 
 def write_result(text: str) -> None:
@@ -21,7 +22,10 @@ def say(text: str) -> None:
 
 
 def write_json(value: Any) -> None:
-    print(json.dumps(value, indent=2))
+    if isinstance(value, list) and len(value) > _LONG_LISTING:  # Indenting is several times slower.
+        print("[\n" + ",\n".join(map(json.dumps, value)) + "\n]")
+    else:
+        print(json.dumps(value, indent=2))
 
 
 def write_table(rows: Sequence[Sequence[str]]) -> None:

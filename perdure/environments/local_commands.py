@@ -32,6 +32,7 @@ from perdure.sandbox.proxying import PROXY_VARIABLES
 from perdure.schemas.records import Workspace
 
 MAX_OUTPUT_BYTES = 1 << 30
+_SHORT_OUTPUT_BYTES = 1 << 16
 _POLL_SECONDS = 0.1
 _GRACE_SECONDS = 1.0
 
@@ -111,7 +112,9 @@ class LocalCommand:
         return status
 
     async def output(self, limit: int) -> str:
-        return await asyncio.to_thread(self._read_output, limit)
+        if (output := self._stat("output")) and output.st_size > _SHORT_OUTPUT_BYTES:
+            return await asyncio.to_thread(self._read_output, limit)
+        return self._read_output(limit)
 
     async def send(self, text: str) -> None:
         data = text.encode()

@@ -90,7 +90,7 @@ class Inbox:
         """When this returns, the message is on disk and will be answered."""
         name = incoming.session and submissions.check_name("session name", incoming.session)
         session, turn, generation = (
-            await self.store.read(_as_it_stands, incoming.owner, name) if name else (None, None, 0)
+            await self.store.glance(_as_it_stands, incoming.owner, name) if name else (None, None, 0)
         )
         workspace = session.workspace if session else await self.workspace_for(incoming)
         if self.store.is_shared:  # Another gateway may have been given one that has to be masked.

@@ -40,7 +40,7 @@ class Reminding:
     ) -> Reminder:
         command = re.match(r"\s*[/!／]([\w-]{1,64})(\s|$)", incoming.text)
         if session is None or command:  # Otherwise a look at the files every few seconds is enough.
-            generation = await self.library.sync()
+            generation = await self.library.mirror.sync_for(incoming.owner)
         has_provider = self.live.has_memory_provider
         if not (generation or has_provider):
             return Reminder()
@@ -53,11 +53,11 @@ class Reminding:
         store, typed = self.library.store, incoming.text[: incoming.piped_from]
         if session is None:
             prompt = opening = mask(briefing.for_prompt(shelf, settings, path))
-        elif not session.parent_id and await store.read(renewing.is_due, session.ref.id):
+        elif not session.parent_id and await store.glance(renewing.is_due, session.ref.id):
             renewed = mask(briefing.for_prompt(shelf, settings, path))
             prompt, opening = await store.write(renewing.after_a_quiet_spell, session.ref.id, renewed), ""
         else:
-            prompt, opening = await store.read(contexts.prompt_of, session.ref.id), ""
+            prompt, opening = await store.glance(contexts.prompt_of, session.ref.id), ""
 
         def is_news(line: str) -> bool:
             if session is None:

@@ -27,7 +27,6 @@ from perdure.temporal.dreams import Dreams
 logger = logging.getLogger(__name__)
 
 DREAMS: dict[Pass, str] = {"light": "0 */6 * * *", "deep": "0 3 * * *", "rem": "0 4 * * 0"}
-_LOOK_SECONDS = 2
 _UPKEEP_SECONDS = 600
 _REVIEWS_AT_ONCE = 4
 _REPAIR_EVERY = 86_400
@@ -47,7 +46,7 @@ class Tutor:
 
     async def run(self) -> NoReturn:
         while True:
-            await asyncio.sleep(_LOOK_SECONDS)
+            await asyncio.sleep(self._library.mirror.pause_between_looks)
             try:
                 await self._look(self._live.last_valid)
             except (UnavailableError, RPCError) as error:

@@ -40,6 +40,15 @@ def scan(home: Path, *, is_deep: bool) -> dict[str, str]:
     return {path: stamp for path, stamp in stamps.items() if stamp}
 
 
+def scan_for(home: Path, scope: str) -> dict[str, str]:
+    """The part of a shallow scan that one scope can see. It costs the same however many others there are."""
+    found = [("SOUL.md", f"{home}/SOUL.md")]
+    for top in ("memories", "skills"):
+        found += _walk(f"{home}/{top}", top, False, is_in_a_skill=False, scope=scope)
+    visible = (each for each in found if _is_document(each[0], False) and layout.is_seen_by(each[0], scope))
+    return {path: stamp for path, file in visible if (stamp := stamp_of(file))}
+
+
 def _is_document(path: str, is_deep: bool) -> bool:
     kind, _ = layout.classify(path) or (None, None)
     if kind == "knowledge":
@@ -47,9 +56,13 @@ def _is_document(path: str, is_deep: bool) -> bool:
     return kind is not None and (is_deep or kind != "attachment")
 
 
-def _walk(folder: str, path: str, is_deep: bool, *, is_in_a_skill: bool) -> Iterator[tuple[str, str]]:
+def _walk(
+    folder: str, path: str, is_deep: bool, *, is_in_a_skill: bool, scope: str | None = None
+) -> Iterator[tuple[str, str]]:
+    has_scopes = scope is not None and path.lower() in ("memories", layout.LEARNT)
     try:
-        entries = [each for each in os.scandir(folder) if is_plain_name(each.name)]
+        listed = (e for e in os.scandir(folder) if not has_scopes or "." in e.name or e.name.lower() == scope)
+        entries = [each for each in listed if is_plain_name(each.name)]
     except (FileNotFoundError, NotADirectoryError):
         return
     except OSError:
@@ -67,7 +80,7 @@ def _walk(folder: str, path: str, is_deep: bool, *, is_in_a_skill: bool) -> Iter
                 yield f"{path}/{each.name}", each.path
         elif each.name not in _NOT_CONTENT and path.count("/") < _MAX_DEPTH and (is_deep or not is_a_skill):
             inside = is_in_a_skill or is_a_skill
-            yield from _walk(each.path, f"{path}/{each.name}", is_deep, is_in_a_skill=inside)
+            yield from _walk(each.path, f"{path}/{each.name}", is_deep, is_in_a_skill=inside, scope=scope)
 
 
 def is_plain_name(name: str) -> bool:

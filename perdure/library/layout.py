@@ -46,3 +46,7 @@ def learnt_path(scope: str, name: str) -> str:
 
 def folder_of(path: str) -> str:
     return path.rpartition("/")[0]
+
+
+def is_seen_by(path: str, scope: str) -> bool:
+    return (classify(path) or (None, None))[1] in (EVERYONE, scope)

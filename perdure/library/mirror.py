@@ -5,6 +5,7 @@ import fcntl
 import logging
 import secrets
 import time
+from collections import defaultdict
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from typing import NamedTuple
@@ -13,7 +14,7 @@ from sqlalchemy import Connection
 
 from perdure.home import Home, write_privately
 from perdure.library import files, layout
-from perdure.schemas.documents import Kind, Source
+from perdure.schemas.documents import EVERYONE, Kind, Source
 from perdure.skills.format import BrokenSkillError, decode
 from perdure.store import copies, documents, search
 from perdure.store.copies import Copy
@@ -26,6 +27,7 @@ _USUAL: tuple[Kind, ...] = ("soul", "memory", "user", "skill")
 _MANY: tuple[Kind, ...] = ("attachment", "knowledge")
 _BATCH_BYTES = 200_000
 _BATCH_FILES = 50
+_FILES_A_SECOND = 2000
 
 
 class _Seen(NamedTuple):
@@ -42,18 +44,35 @@ class Mirror:
         self._home = home
         self._store = store
         self._turn = asyncio.Lock()
-        self._latest = (0.0, 0)
+        self._latest_for = ("", 0.0)
+        """One look serves all of a scope who asked before it began."""
+        self._by_scope = _by_scope({})
+        """The stamps of the last shallow scan that was taken in."""
         self._last: dict[bool, tuple[dict[str, str], int]] = {}
+
+    @property
+    def pause_between_looks(self) -> float:
+        """For those who poll. With thousands of people's files, a look is too dear for every two seconds."""
+        return 2 + max((len(found) for found, _ in self._last.values()), default=0) / _FILES_A_SECOND
 
     async def sync(self, *, is_deep: bool) -> int:
         """The generation that the files then agree with."""
         if is_deep:
             return await self._sync(is_deep)
-        asked = time.monotonic()
         async with self._turn:  # A deep one can take long, and holds up nobody until it has found something.
-            if self._latest[0] <= asked:  # One look serves all who asked before it began.
-                self._latest = time.monotonic(), await self._sync(is_deep)
-            return self._latest[1]
+            return await self._sync(is_deep)
+
+    async def sync_for(self, scope: str) -> int:
+        """Enough to see every edit that concerns one scope. Writing files out is left to the next `sync`."""
+        asked = time.monotonic()
+        async with self._turn:
+            if self._latest_for[0] != scope or self._latest_for[1] <= asked:
+                began = time.monotonic()
+                found = await asyncio.to_thread(files.scan_for, self._home.path, scope)
+                if found != self._by_scope[EVERYONE] | self._by_scope[scope]:
+                    await self._sync(is_deep=False)
+                self._latest_for = scope, began
+        return await self._store.glance(documents.generation)
 
     async def _sync(self, is_deep: bool) -> int:
         state = await self._state(is_deep)
@@ -63,6 +82,8 @@ class Mirror:
                 knowledge = await self._reconcile(state[0], is_deep)
             await self._take_in(knowledge, state[0])  # It may take long, and is never written back.
             self._last[is_deep] = state  # As it was before, so that nothing that came meanwhile is missed.
+            if not is_deep:
+                self._by_scope = _by_scope(state[0])
             return await self._store.read(documents.generation)
         return state[1]
 
@@ -135,6 +156,14 @@ class Mirror:
         await self._store.write(copies.record, self._home.host, document, Copy(document.digest))
         if stamp := files.stamp_of(home / document.path):
             await self._take_in([document.path], {document.path: stamp})
+
+
+def _by_scope(stamps: dict[str, str]) -> defaultdict[str, dict[str, str]]:
+    grouped = defaultdict[str, dict[str, str]](dict)
+    for path, stamp in stamps.items():
+        if about := layout.classify(path):
+            grouped[about[1]][path] = stamp
+    return grouped
 
 
 def _record(db: Connection, host: str, batch: list[_Seen]) -> None:

@@ -1,7 +1,6 @@
 """The memories and skills as they stand, read once for each change."""
 
 import asyncio
-import time
 from contextlib import suppress
 from functools import cached_property, lru_cache
 from typing import NamedTuple, NoReturn
@@ -24,7 +23,6 @@ from perdure.store.database import Store
 from perdure.store.documents import Document
 
 _PROGRAMS_ARE_LOOKED_FOR_EVERY = 5
-_MIRROR_SECONDS = 2
 
 
 class Remembered(NamedTuple):
@@ -152,14 +150,15 @@ class Library:
     async def keep_mirrored(self) -> NoReturn:
         """For one of several homes. A skill's other files must reach the rest before anyone asks for them."""
         while True:
-            began = time.monotonic()
             with suppress(UnavailableError, OSError):
                 await self.sync(is_deep=True)
-            await asyncio.sleep(min(max(_MIRROR_SECONDS, 20 * (time.monotonic() - began)), 60))
+            await asyncio.sleep(self.mirror.pause_between_looks)
 
     async def fresh(self, scope: str, *, is_deep: bool = False) -> Shelf:
         """With every edit to the files up to now."""
-        return await self.shelf(scope, await self.sync(is_deep=is_deep))
+        return await self.shelf(
+            scope, await (self.sync(is_deep=True) if is_deep else self.mirror.sync_for(scope))
+        )
 
     async def shelf(self, scope: str, generation: int) -> Shelf:
         if generation > self._generation:

@@ -36,7 +36,8 @@ class Conversations:
     async def look_up(self, key: StepKey) -> tuple[Due, Conversation] | AssistantMessage | None:
         """The step's stored reply; or what is needed to ask for one; or None if the step is not next."""
         held = self._cache.get(key.session)
-        found = await self._store.read(_look_up, key, (held.version, held.up_to) if held else None)
+        read = self._store.glance if held or key.position == (1, 1) else self._store.read
+        found = await read(_look_up, key, (held.version, held.up_to) if held else None)
         if not isinstance(found, Due):
             return found
         if found.fresh:

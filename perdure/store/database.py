@@ -3,13 +3,13 @@
 import asyncio
 import sqlite3
 import time
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
 from itertools import count
 from pathlib import Path
 from queue import PriorityQueue
-from threading import Thread
+from threading import Thread, get_ident
 from typing import TYPE_CHECKING, Any, Concatenate, NamedTuple, ParamSpec, Self, TypeVar
 
 from sqlalchemy import URL, Connection, Engine, create_engine, event, exc, make_url, select
@@ -65,7 +65,7 @@ class Store:
         self._waiting: PriorityQueue[tuple[int, int, _Job | None]] = PriorityQueue()
         self._tickets = count()
         self._latest_ticket = 0
-        self._kept: Connection | None = None
+        self._kept: dict[int, Connection] = {}
         self._threads = [
             Thread(target=self._work_through_jobs, name="store", daemon=True)
             for _ in range(1 if self._sqlite else _POSTGRES_CONNECTIONS)
@@ -97,6 +97,28 @@ class Store:
     async def read(self, query: Callable[Concatenate[Connection, P], T], *args: P.args, **kw: P.kwargs) -> T:
         return await self._run(lambda db: query(db, *args, **kw), write=False)
 
+    async def glance(
+        self, query: Callable[Concatenate[Connection, P], T], *args: P.args, **kw: P.kwargs
+    ) -> T:
+        """A read of a few rows by key, on the path of every step.
+
+        SQLite's readers wait for no writer, so it runs here: the trip to a thread would take longer.
+        """
+        if not self._sqlite:
+            return await self.read(query, *args, **kw)
+        return self._transact(lambda db: query(db, *args, **kw), False)[0]
+
+    async def read_at_length(
+        self, query: Callable[Concatenate[Connection, P], T], *args: P.args, **kw: P.kwargs
+    ) -> T:
+        """One that may take seconds, and must hold up no turn."""
+
+        def apart() -> T:
+            with _translated(), self._engine.connect() as db:
+                return query(db, *args, **kw)
+
+        return await asyncio.to_thread(apart)
+
     async def write(
         self, change: Callable[Concatenate[Connection, P], T], *args: P.args, **kw: P.kwargs
     ) -> T:
@@ -125,8 +147,8 @@ class Store:
             self._waiting.put((2, next(self._tickets), None))
         for thread in self._threads:
             thread.join()
-        if self._kept:
-            self._kept.close()
+        for connection in self._kept.values():
+            connection.close()
         self._engine.dispose()
 
     async def _run(self, work: Callable[[Connection], T], *, write: bool, is_urgent: bool = False) -> T:
@@ -156,34 +178,40 @@ class Store:
             outcome.set_result(result)
 
     def _transact(self, work: Callable[[Connection], T], write: bool) -> tuple[T, list[summons.Summons]]:
-        try:
-            with self._connection() as db, db.begin():
-                if write and self._sqlite:
-                    db.exec_driver_sql("BEGIN IMMEDIATE")
-                issued = summons.collect(db)
-                return work(db), issued
-        except exc.IntegrityError as error:
-            raise ConflictError from error
-        except exc.DBAPIError as error:
-            # A plain DatabaseError is how SQLite reports a file that is not a database.
-            outage = isinstance(error, exc.OperationalError) or type(error) is exc.DatabaseError
-            if not (outage or error.connection_invalidated):
-                raise
-            cause = str(error.orig).splitlines()[0].rstrip(".")
-            raise UnavailableError(f"The database is not available: {cause}.") from error
+        with _translated(), self._connection() as db, db.begin():
+            if write and self._sqlite:
+                db.exec_driver_sql("BEGIN IMMEDIATE")
+            issued = summons.collect(db)
+            return work(db), issued
 
     def _connection(self) -> AbstractContextManager[Connection]:
-        """SQLite's one thread keeps its own, since a visit to the pool costs as much as a query."""
+        """With SQLite a thread keeps its own, since a visit to the pool costs as much as a query."""
         if not self._sqlite:
             return self._engine.connect()
-        self._kept = self._kept or self._engine.connect()
-        return nullcontext(self._kept)
+        if (thread := get_ident()) not in self._kept:
+            self._kept[thread] = self._engine.connect()
+        return nullcontext(self._kept[thread])
 
     def _migrate(self, db: Connection) -> str:
         if not self._sqlite:
             db.exec_driver_sql(f"SELECT pg_advisory_xact_lock({MIGRATION_LOCK})")
         migrations.upgrade(db)
         return str(db.scalar(select(installation.c.id)))
+
+
+@contextmanager
+def _translated() -> Iterator[None]:
+    try:
+        yield
+    except exc.IntegrityError as error:
+        raise ConflictError from error
+    except exc.DBAPIError as error:
+        # A plain DatabaseError is how SQLite reports a file that is not a database.
+        outage = isinstance(error, exc.OperationalError) or type(error) is exc.DatabaseError
+        if not (outage or error.connection_invalidated):
+            raise
+        cause = str(error.orig).splitlines()[0].rstrip(".")
+        raise UnavailableError(f"The database is not available: {cause}.") from error
 
 
 def parse_url(database_url: str | None, default_file: Path) -> URL:

@@ -26,7 +26,8 @@ _OPEN_TURN = (_t.session_id == _c.id) & (_t.status == "open")
 def open_tasks(db: Connection, owner: str) -> list[TaskNode]:
     """The most recently active first, without the subagents that have ended."""
     active, each = session_rows.ACTIVE, sessions.alias()
-    roots = select(each.c.root_id).where(each.c.id.in_(active), each.c.owner == owner)
+    # The empty text keeps SQLite from walking all of the owner's sessions by their index.
+    roots = select(each.c.root_id).where(each.c.id.in_(active), each.c.owner + "" == owner)
     wanted = _c.root_id.in_(roots) & (_c.parent_id.is_(None) | session_rows.UNFINISHED | _c.id.in_(active))
     return _trees(db, wanted, None)[::-1]
 

@@ -1,5 +1,6 @@
 """The schema. A change here needs a migration; a test compares the two."""
 
+from functools import lru_cache
 from typing import Any, Generic, TypeVar
 
 from pydantic import TypeAdapter
@@ -41,16 +42,18 @@ class Json(TypeDecorator[T], Generic[T]):
     impl = Text
     cache_ok = True
 
-    def __init__(self, shape: Any) -> None:
+    def __init__(self, shape: Any, *, recurs: bool = False) -> None:
+        """`recurs`: many rows hold the same small value, which is then parsed once."""
         super().__init__()
         self.shape = shape
         self._adapter: TypeAdapter[T] = TypeAdapter(shape)
+        self._parse = lru_cache(1024)(self._adapter.validate_json) if recurs else self._adapter.validate_json
 
     def process_bind_param(self, value: T | None, dialect: Dialect) -> str | None:
         return None if value is None else self._adapter.dump_json(value).decode()
 
     def process_result_value(self, value: Any, dialect: Dialect) -> T | None:
-        return None if value is None else self._adapter.validate_json(value)
+        return None if value is None else self._parse(value)
 
 
 def _session_id(*, primary_key: bool = True) -> Column[str]:
@@ -148,14 +151,14 @@ sessions = Table(
     Column("name", Text, nullable=False),
     Column("profile", Text, nullable=False),
     Column("channel", Text, nullable=False),
-    Column("workspace", Json(Workspace), nullable=False),
+    Column("workspace", Json(Workspace, recurs=True), nullable=False),
     Column("host", Text, nullable=False),  # The workspace's again, for SQL.
     Column("prompt", Json(str), nullable=False),
     Column("model", Text),
     Column("context", Json(Context), nullable=False),
     Column("context_version", Integer, nullable=False),
     Column("turns", Integer, nullable=False),
-    Column("policy", Json(Policy), nullable=False),
+    Column("policy", Json(Policy, recurs=True), nullable=False),
     # The workflow run that last took the session up.
     Column("run_id", Text),
     # A subagent is a session too. The root of any other session is itself.

@@ -63,7 +63,7 @@ class Confiner:
         def read(db: Connection) -> tuple[approvals.Record, dict[str, str]]:
             return approvals.record_for(db, session, turn, key), users.credentials_of(db, session.ref.owner)
 
-        record, credentials = await self.store.read(read)
+        record, credentials = await self.store.glance(read)
         self.live.learn_credentials(session.ref.owner, credentials.values())
         granted = [pattern.removeprefix(HOST) for pattern in record.granted if pattern.startswith(HOST)]
         hosts = (*settings.sandbox.hosts, *turn.task.hosts, *granted)

@@ -39,6 +39,7 @@ from perdure.tools.results import Output
 logger = logging.getLogger(__name__)
 
 _OUTPUT_LIMIT = 30_000
+_SHORT_CALL = 300
 
 
 @dataclass
@@ -57,7 +58,7 @@ class ToolRunner:
         self._checkpointer = Checkpointer(self.store, self.environment_for)
 
     async def run(self, key: StepKey) -> ToolStep:
-        state = await self.store.read(ledger.call_state, key)
+        state = await self.store.glance(ledger.call_state, key)
         if not (state and (state.result or state.turn.may_go_on) and self.hosts.has(state.session.workspace)):
             return ToolStep(status="skipped")
         settings = self.settings.best_for(state.turn)
@@ -161,10 +162,12 @@ class ToolRunner:
             )
         usual, record = await self.confiner.for_commands(state.session, state.turn, context.key, settings)
         need, allowed = None, usual
-        if tool.needs:  # Parsing a hostile command can take a good part of a second.
-            need, allowed = await asyncio.to_thread(
+        if tool.needs:  # Parsing a long and hostile command can take a good part of a second.
+            ask = partial(
                 tool.needs, Asking(usual, record.refusals > 0, state.turn.task, settings), arguments
             )
+            is_short = len(state.reply.calls[context.key.call - 1].arguments) < _SHORT_CALL
+            need, allowed = ask() if is_short else await asyncio.to_thread(ask)
         context.confine(allowed)
         if state.intent:
             return None

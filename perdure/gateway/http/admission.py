@@ -67,7 +67,7 @@ class Admission:
             is_valid = _is_same(given, event_token(owners_key, name, route["name"], route["event"]))
             user = await self.inbox.store.read(users.find, name) if is_valid else None
             return None if user is None or user.disabled else user
-        return await self.inbox.store.read(users.with_key, given)
+        return await self.inbox.store.glance(users.with_key, given)
 
     def _is_from_a_foreign_page(self, request: web.Request) -> bool:
         """Not judged by the Host header, which a page can choose by rebinding its own name."""

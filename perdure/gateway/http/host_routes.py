@@ -25,7 +25,7 @@ class HostRoutes:
 
     async def listing(self, request: web.Request) -> web.Response:
         require_admin(request)
-        return json_response(await self.inbox.store.read(_listing))
+        return json_response(await self.inbox.store.read_at_length(_listing))
 
     async def move(self, request: web.Request) -> web.Response:
         by, body = require_admin(request), await parse_body(request, _Move)

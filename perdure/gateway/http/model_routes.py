@@ -93,7 +93,7 @@ class ModelRoutes:
         name = query.session and check_name("session name", query.session)
         session_id = (await store.read(sessions.get, user, name)).id if name else None
         since = (date.today() - timedelta(days=query.days - 1)).isoformat()
-        totals = await store.read(usage.totals, user, query.by, since, session_id)
+        totals = await store.read_at_length(usage.totals, user, query.by, since, session_id)
         return json_response(
             [{query.by: total.group, **total.model_dump(exclude={"group"})} for total in totals]
         )

@@ -76,7 +76,9 @@ class SessionRoutes:
     async def list_sessions(self, request: web.Request) -> web.Response:
         query, store = parse_query(request, _ListQuery), self.inbox.store
         return json_response(
-            await store.read(sessions.summaries, request[CALLER], query.limit, subagents=query.subagents)
+            await store.read_at_length(
+                sessions.summaries, request[CALLER], query.limit, subagents=query.subagents
+            )
         )
 
     async def show(self, request: web.Request) -> web.Response:
@@ -85,7 +87,7 @@ class SessionRoutes:
         hidden = {"sealed", "request_bytes", "reasoning_field", "interrupts", "keep", "ends_turn"}
         messages = [
             {"turn": step.position[0], "step": step.position[1], **message.model_dump(exclude=hidden)}
-            for step in await store.read(transcript.steps, session.ref.id)
+            for step in await store.read_at_length(transcript.steps, session.ref.id)
             for message in step.messages
         ]
         task = await store.read(overview.tree_of, session)

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from typing import NoReturn
 
+from perdure.credentials import fresh_masker
 from perdure.environments.local_commands import NO_WORKSPACE, LocalCommand, stop_runaway_commands
 from perdure.errors import UnavailableError
 from perdure.home import Home
@@ -33,7 +34,9 @@ async def watch_commands(home: Home, store: Store, settings: LiveSettings) -> No
                 command = LocalCommand(home.spool / watch.session_id / handle, NO_WORKSPACE)
                 if (status := await command.status()).state != "running":
                     session = await store.read(sessions.standing, watch.session_id)
-                    masker = settings.masker_for(session.ref.owner) if session else settings.masker
+                    masker = (
+                        await fresh_masker(store, settings, session.ref.owner) if session else settings.masker
+                    )
                     output = masker.mask(await shell.report(command, status, shell.GLANCE_BYTES))
                     await store.write(
                         watches.fire, watch, event(f"The background command {handle} has ended.", output)

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import aclosing, asynccontextmanager
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from datetime import timedelta
 from functools import partial
 
@@ -32,6 +32,8 @@ from perdure.settings.live import LiveSettings
 from perdure.side_work import SideWork
 from perdure.steps.runner import StepRunner
 from perdure.steps.second_opinion import CheapReviewer
+from perdure.store import backlog
+from perdure.temporal import runs
 from perdure.temporal.connection import TemporalConnection
 from perdure.tools.builtin import BUILTIN_TOOLS
 from perdure.tools.confining import Confiner
@@ -43,6 +45,7 @@ from perdure.workflows.delivery import DeliveryWorkflow
 from perdure.workflows.dispatch import DispatchWorkflow
 from perdure.workflows.learning import LearningWorkflow
 from perdure.workflows.session import SessionWorkflow
+from perdure.workflows.tools import MAX_SIDE_BY_SIDE
 
 _ONLY_WATCHING = {f"{Activity.TOOL_PREFIX}{name}" for name in ("terminal", "process")}
 """Their commands run on, and the next worker attaches to them."""
@@ -101,11 +104,17 @@ async def build_workers(
         max_heartbeat_throttle_interval=timedelta(seconds=HEARTBEAT_SECONDS),
         graceful_shutdown_timeout=timedelta(days=1),  # Whoever drains it keeps the time.
     )
-    async with aclosing(ModelClient()) as client:
+    async with AsyncExitStack() as stack:
+        # Whichever worker had a step in hand is then dead. Temporal would take seconds to find that out.
+        if stack.enter_context(presence.among_workers(home)):
+            cut = await store.read(backlog.in_a_step, home.host)
+            await runs.free_from_dead_workers(temporal.client, [each.workflow_id for each in cut])
+        client = await stack.enter_async_context(aclosing(ModelClient()))
         side_work = SideWork(store, client)
         confiner, gate = Confiner(home, store, settings), Gate(store, CheapReviewer(side_work))
         turns = TurnActivities(hosts, settings, bus)
         attempts = Attempts(ToolRunner(hosts, registry, settings, bus, confiner, gate, library, side_work))
+        stack.callback(attempts.abandon)
         model = ModelActivities(
             StepRunner(hosts, registry, settings, bus, client, confiner, library), attempts
         )
@@ -119,6 +128,8 @@ async def build_workers(
                 *(turns.next_turn, turns.end_turn, model.call_model, model.compact, model.check_goal),
                 *(ToolActivities(attempts).run_tool, ChoreActivities(hosts).do_chore),
             ],
+            # So that the slow calls of one reply all come back to the worker that has begun them.
+            max_eager_activity_reservations_per_workflow_task=MAX_SIDE_BY_SIDE,
             max_concurrent_activities=settings.at_start.steps_at_once,
             # With the default's one poller for new workflows, a burst of them holds up everyone's.
             workflow_task_poller_behavior=PollerBehaviorSimpleMaximum(12),

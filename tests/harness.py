@@ -249,17 +249,19 @@ class Install:
 
         return asyncio.run(run())
 
-    def runs(self, session):
+    def runs(self, session, owner="owner"):
         """The session's workflow runs, the oldest first."""
 
         async def find(client):
-            return [run async for run in client.list_workflows(f"WorkflowId STARTS_WITH 'owner/{session}/'")]
+            return [
+                run async for run in client.list_workflows(f"WorkflowId STARTS_WITH '{owner}/{session}/'")
+            ]
 
         return sorted(wait_for(lambda: self.in_temporal(find), "a run"), key=lambda run: run.start_time)
 
-    def histories(self, session):
+    def histories(self, session, owner="owner"):
         """Of every run, followed from the first, since the listing can lag."""
-        first = self.runs(session)[0]
+        first = self.runs(session, owner)[0]
 
         async def fetch(client):
             histories, run_id = [], first.run_id

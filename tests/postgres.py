@@ -39,6 +39,10 @@ class Postgres:
         self.crash()
         shutil.rmtree(self._folder)
 
+    @property
+    def pid(self):
+        return int((self._folder / "data/postmaster.pid").read_text().split()[0])
+
     def start(self):
         options = f"-p {self._port} -h 127.0.0.1 -k ''"
         self._run("pg_ctl", "start", "--wait", f"--log={self._folder}/log", f"--options={options}")

@@ -118,7 +118,7 @@ def test_a_forged_signal_grants_nothing(job):
         histories = job.agent.histories(job.name)
         signal, look, timer = (
             max((event.event_id for event in events(histories, kind)), default=0)
-            for kind in ("WORKFLOW_EXECUTION_SIGNALED", "ACTIVITY_TASK_COMPLETED", "TIMER_STARTED")
+            for kind in ("WORKFLOW_EXECUTION_SIGNALED", "MARKER_RECORDED", "TIMER_STARTED")
         )
         return signal < look < timer
 

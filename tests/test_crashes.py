@@ -216,7 +216,7 @@ def test_sqlite_stays_sound_when_one_of_several_writers_is_killed(tmp_path, temp
         )
         install.serve()
         worker = install.start("worker", stdout=subprocess.DEVNULL)
-        wait_for(lambda: "task queue" in worker.stderr.readline())
+        wait_for(lambda: "as the host" in worker.stderr.readline())
         tasks = [f"task{n}" for n in range(12)]
         with ThreadPoolExecutor(len(tasks)) as pool:
             answers = pool.map(lambda task: install.ask(task, task), tasks)

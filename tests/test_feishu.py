@@ -380,7 +380,11 @@ async def test_a_press_comes_from_the_cards_place_and_an_edit_removes_the_button
 @with_bot()
 async def test_listening_ends_with_the_connection_and_leaves_nothing_behind(bot, fake):
     bot.channel.receive = lambda message: bot.received.append(message) or asyncio.Event().wait()
-    threads = threading.active_count()
+
+    def own_threads():  # The loop's pool grows as it likes.
+        return {each for each in threading.enumerate() if not each.name.startswith("asyncio_")}
+
+    threads = own_threads()
     said = fake.say(bot.direct, bot.ann, "in flight")
     await until(lambda: bot.received)
     fake.drop_connections()
@@ -392,7 +396,7 @@ async def test_listening_ends_with_the_connection_and_leaves_nothing_behind(bot,
     bot.listening.cancel()
     await asyncio.wait([bot.listening])
     assert bot.listening.cancelled()
-    assert asyncio.all_tasks() == {asyncio.current_task()} and threading.active_count() <= threads
+    assert asyncio.all_tasks() == {asyncio.current_task()} and own_threads() <= threads
     await until(lambda: not fake.sockets)
 
 

@@ -102,16 +102,17 @@ def test_a_run_reads_well(install):
         name: values[0] for name, values in run.search_attributes.items() if name.startswith("Perdure")
     }
     assert attributes == {"PerdureChannel": "cli", "PerdureUser": "owner", "PerdureState": "working"}
+    wait_for(lambda: len(events(install.histories("report"), "ACTIVITY_TASK_SCHEDULED")) == 3)
     histories = install.histories("report")
     work = sorted(
         events(histories, "ACTIVITY_TASK_SCHEDULED") + events(histories, "MARKER_RECORDED"),
         key=lambda e: e.event_id,
     )
-    assert [json.loads(event.user_metadata.summary.data) for event in work][-4:] == [
+    assert [json.loads(event.user_metadata.summary.data) for event in work][-5:] == [
         "step 1: scripted-model",
         "step 1: read_file",
         "step 2: scripted-model",
-        "step 2: terminal",
+        *["step 2: terminal"] * 2,  # As a local activity, and then as an ordinary one.
     ]
     (install.workspace / "go").touch()
     wait_for(lambda: install.runs("report")[0].search_attributes["PerdureState"] == ["idle"])

@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
@@ -70,6 +71,8 @@ def test_users_are_spread_over_the_hosts_and_stay_with_their_files(fleet):
 def test_a_command_beside_a_gateway_is_told_that_its_folder_is_not_the_workspace(fleet):
     run = fleet.agent.cli("run", "Hi.")
     assert run.stdout == "Re Hi.\n" and "No worker runs here, so the workspace is" in run.stderr
+    other = fleet.agent.cli("run", "Hi.", env={"PERDURE_MODEL": "another"})
+    assert other.returncode == 2 and "no worker would learn of it" in other.stderr
 
 
 def test_text_is_streamed_from_another_process_before_the_turn_ends(fleet):
@@ -158,6 +161,28 @@ def test_every_home_mirrors_the_documents_and_none_takes_a_missing_file_for_a_de
     assert len(fleet.agent.get("/api/skills/greet/history")) == 3
 
 
+def test_a_home_from_a_backup_is_brought_up_to_date_and_undoes_nothing(fleet, tmp_path):
+    ours, theirs = (home.path / "memories" for home in (fleet.agent.home, fleet.west.home))
+    ours.mkdir(exist_ok=True)
+    (ours / "USER.md").write_text("- Old.\n")
+    wait_for((theirs / "USER.md").exists)
+    backup = shutil.copytree(theirs, tmp_path / "memories"), fleet.west.home.mirror_mark.read_text()
+    for name in ("USER.md", "MEMORY.md"):
+        (ours / name).write_text("- New.\n")
+
+    def is_up_to_date():
+        return [file.read_text() for file in theirs.glob("*.md")] == ["- New.\n"] * 2
+
+    wait_for(is_up_to_date)
+    fleet.west.stop()
+    shutil.rmtree(theirs)
+    shutil.copytree(backup[0], theirs)
+    fleet.west.home.mirror_mark.write_text(backup[1])
+    fleet.west.start()
+    wait_for(is_up_to_date)
+    assert fleet.agent.ok("memory", "list").count("New.") == 2
+
+
 def test_a_credential_given_to_the_gateway_is_masked_by_a_worker(fleet):
     ann = fleet.west.user()
     ann.ask()
@@ -165,6 +190,18 @@ def test_a_credential_given_to_the_gateway_is_masked_by_a_worker(fleet):
     (ann.workspace / "note").write_text("it is open-sesame-please")
     fleet.model.script = [call("read_file", path="note"), lambda request: Reply(request.last_result)]
     assert "it is" in ann.ask() and b"sesame" not in fleet.model.requests[-1].raw
+
+    fleet.model.script = lambda request: (
+        sh(f"{until_exists('go')}; cat later", background=True)
+        if request.prompt == "Go." and request.step == 1
+        else Reply("Done.")
+    )
+    ann.ask()
+    ann.call("PUT", "/api/credentials/SAFE", {"value": "left-right-left"})
+    (ann.workspace / "later").write_text("turn it left-right-left")
+    (ann.workspace / "go").touch()
+    wait_for(lambda: "turn it" in fleet.model.requests[-1].prompt)
+    assert b"right-left" not in fleet.model.requests[-1].raw
 
 
 def test_a_draining_worker_finishes_its_model_call_and_hands_over_its_command(fleet, meanwhile):
@@ -239,25 +276,31 @@ def test_when_steps_must_wait_people_go_before_subagents_and_users_take_turns(fl
     assert served[:10].count("ann") == 2, " ".join(served)
 
 
-def test_a_lost_hosts_sessions_wait_and_say_so_until_an_admin_moves_them(fleet):
+def test_a_lost_hosts_sessions_wait_and_say_so_until_an_admin_moves_them(fleet, meanwhile):
     person, user = in_chat_on(fleet, fleet.east)
     command = sh(f"echo once >> ran; {until_exists('go')}")
     fleet.model.script = [command, lambda request: Reply(f"Told: {request.last_result}")]
     person.say("begin")
     wait_for(lambda: lines(user.workspace / "ran"))
-    other = fleet.east.user()
+    other, quitter = fleet.east.user(), fleet.east.user()
+    stopped = meanwhile(quitter.ask)
+    wait_for(lambda: lines(quitter.workspace / "ran"))
     refused = fleet.agent.cli("hosts", "move", "east")
     assert refused.returncode == 2 and "still here" in refused.stderr
 
     fleet.east.vanish()
     person.hears("The host east, which has this session's workspace, does not answer.")
     assert "The host east is away" in fleet.agent.ok("status")
+    [run] = fleet.agent.runs("main", quitter.name)
+    fleet.agent.in_temporal(lambda client: client.get_workflow_handle(run.id).cancel())
     fleet.model.script = lambda request: Reply(f"Told: {request.last_result}" if request.results else "Hi.")
     assert other.ask() == "Hi." and fleet.west.listing()["state"] == "here"
 
     assert fleet.agent.request(other.key, "POST", "/api/hosts/east/move")[0] == 403
     assert "from east to west" in fleet.agent.cli("hosts", "move", "east").stderr
     person.hears(f"Told: {OUTCOME_UNKNOWN[:50]}")
+    assert "stopped" in str(stopped.exception())
+    (quitter.workspace / "go").touch()
     fleet.model.script = [sh("pwd"), lambda request: Reply(f"In {request.last_result}")]
     person.ask("where now", f"In {fleet.west.home.workspaces / user.name}")
     assert "on another machine" in fleet.model.requests[-1].prompt

@@ -7,8 +7,12 @@ from itertools import pairwise
 import pytest
 
 from perdure import ports
+from perdure.schemas.messages import ToolCall
 from perdure.testing import Reply, call, calls
-from tests.harness import events, lines, new_name, until_exists, wait_for
+from perdure.tools.builtin import BUILTIN_TOOLS
+from perdure.tools.registry import Registry
+from perdure.workflows.tools import batches
+from tests.harness import lines, new_name, until_exists, wait_for
 
 
 def test_each_request_extends_the_last(any_agent):
@@ -36,11 +40,9 @@ def test_reads_run_side_by_side_and_effects_in_order(agent, tmp_path):
         session=session,
     )
     assert results[1:3] == [f"{path}:1: one"] * 2 and results[4] == "two"
-    scheduled = events(agent.histories(session), "ACTIVITY_TASK_SCHEDULED")
-    by = [
-        event.activity_task_scheduled_event_attributes.workflow_task_completed_event_id for event in scheduled
-    ]
-    assert by[1] < by[2] == by[3] < by[4]
+    asked = [ToolCall(**each) for each in agent.messages(session)[1]["calls"]]
+    planned = batches([Registry(BUILTIN_TOOLS).plan(each) for each in asked])
+    assert [[number for number, _ in batch] for batch in planned] == [[1], [2, 3], [4], [5]]
 
 
 def test_messages_to_one_session_take_turns(any_agent):

@@ -23,7 +23,8 @@ class Attempts:
 
     def begin_early(self, key: StepKey, call: PlannedCall) -> None:
         """A reply's first call runs while Temporal is told of the reply. The store has the last word."""
-        if (call.pace == "unknown" or call.group == "reads") and key not in self._unattended:
+        may = call.pace == "unknown" or (call.pace == "quick" and call.group == "reads")
+        if may and key not in self._unattended:
             self._leave(key, asyncio.create_task(self._attempt(key, call.tool)))
 
     async def see_through(self, key: StepKey, tool: str, seconds: float | None) -> ToolStep:
@@ -44,6 +45,10 @@ class Attempts:
         if earlier and attempt.result().status == "waiting":
             return await self.see_through(key, tool, seconds)
         return attempt.result()
+
+    def abandon(self) -> None:
+        for attempt in self._unattended.values():
+            attempt.cancel()
 
     def _leave(self, key: StepKey, attempt: asyncio.Task[ToolStep]) -> None:
         self._unattended[key] = attempt

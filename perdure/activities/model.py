@@ -17,7 +17,7 @@ class ModelActivities:
     @activity.defn(name=Activity.CALL_MODEL.value)
     async def call_model(self, request: ModelRequest) -> ModelStep:
         step = await self.runner.run(request)
-        if step.calls:
+        if step.calls and not activity.is_worker_shutdown():
             self.attempts.begin_early(request.key.at(request.key.step, 1), step.calls[0])
         return step
 

@@ -6,13 +6,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from temporalio import activity
-from temporalio.client import WorkflowExecutionStatus
-from temporalio.service import RPCError, RPCStatusCode
 
 from perdure.bus import Bus
 from perdure.checkpoints import Checkpointer
 from perdure.environments.ending import end_commands
-from perdure.errors import UnavailableError
 from perdure.hosts.chores import make_workspace
 from perdure.hosts.directory import Hosts
 from perdure.schemas.control import Activity, NextMove, OpenTurn, StepKey, TurnEnding
@@ -22,6 +19,7 @@ from perdure.settings.live import LiveSettings
 from perdure.store import endings, intake, ledger, sessions, stops, turns
 from perdure.store.sessions import Standing
 from perdure.telemetry import observing
+from perdure.temporal import runs
 
 _STOPPED_IN_TEMPORAL = Outcome(status="stopped", text="The turn was stopped from Temporal.")
 _TIMED_OUT = Outcome(status="timed out", text="The subagent ran out of time.")
@@ -44,7 +42,9 @@ class TurnActivities:
         while agenda := await self.store.write(intake.agenda, session_id, run_id, self.hosts.home.host):
             session, turn = agenda.session, agenda.turn
             if agenda.left_by:
-                if await _was_ended_by_a_person(agenda.left_by):
+                if await runs.was_ended_by_a_person(
+                    activity.client(), session.ref.workflow_id, agenda.left_by
+                ):
                     await self._stop(session)
                 await self.store.write(sessions.hand_to, session_id, run_id)
             elif turn is None:
@@ -95,15 +95,3 @@ class TurnActivities:
         if closed := await self.store.write(endings.abandon, key, outcome):
             self.bus.publish(Finished.of(closed))
             observing.turn_ended(session.ref, closed, session.assignment)
-
-
-async def _was_ended_by_a_person(run_id: str) -> bool:
-    """Recovery must not undo a Terminate. A run that Temporal has lost is another matter."""
-    handle = activity.client().get_workflow_handle(activity.info().workflow_id or "", run_id=run_id)
-    try:
-        status = (await handle.describe()).status
-    except RPCError as error:
-        if error.status == RPCStatusCode.NOT_FOUND:
-            return False
-        raise UnavailableError(f"Temporal is not available: {error.message}") from error
-    return status in (WorkflowExecutionStatus.TERMINATED, WorkflowExecutionStatus.CANCELED)

@@ -53,7 +53,7 @@ app.add_typer(hosts.app, name="hosts")
 app.add_typer(users.credentials, name="credentials")
 
 
-def _print_version(wanted: bool | None) -> None:
+def _print_version(wanted: bool) -> None:
     if wanted:
         print(f"perdure {__version__}")
         raise typer.Exit
@@ -61,10 +61,9 @@ def _print_version(wanted: bool | None) -> None:
 
 @app.callback()
 def _options(
-    # Typer imports pydantic for the first value that is not None, which takes as long as all the rest.
     version: Annotated[
-        bool | None, typer.Option("--version", callback=_print_version, help="Print the version.")
-    ] = None,
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
 ) -> None:
     """Perdure: an AI agent that finishes what it starts."""
 

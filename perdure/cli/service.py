@@ -10,6 +10,7 @@ from perdure import task_tree
 from perdure.cli.client import Client, Json
 from perdure.cli.console import say, write_json, write_result, write_table
 from perdure.cli.lifecycle import stop_service
+from perdure.cli.sessions import AsJson
 from perdure.errors import PerdureError
 from perdure.home import Home, ServiceRecord
 
@@ -63,7 +64,7 @@ def shut_down(home: Home) -> bool:
     return service is not None
 
 
-def status(as_json: Annotated[bool | None, typer.Option("--json", help="Print JSON.")] = None) -> None:
+def status(as_json: AsJson = False) -> None:
     """Say whether the service is running, and what each open task is doing. Starts nothing."""
     home = Home.from_environment()
     service = home.running_service()

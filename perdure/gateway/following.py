@@ -15,6 +15,7 @@ from perdure.store import hosts, overview, turns
 from perdure.store import inbox as inbox_rows
 
 _POLL_SECONDS = 0.5
+_LONGEST_SILENCE = 5
 _POLLS_A_SECOND = 20
 """Of all followers together."""
 
@@ -28,6 +29,7 @@ async def follow(inbox: Inbox, message: Receipt) -> AsyncGenerator[Event | None]
         event = (
             None if is_just_sent or not events.empty() else await _from_the_store(inbox, message, following)
         )
+        unpolled = 0.0
         while not isinstance(event, Finished):
             if isinstance(event, Notice):
                 yield None if (event.text, event.since) in told else event
@@ -41,11 +43,14 @@ async def follow(inbox: Inbox, message: Receipt) -> AsyncGenerator[Event | None]
                 event = await _from_the_store(inbox, message, following)  # It may be over already.
                 continue
             try:
-                async with asyncio.timeout(max(_POLL_SECONDS, inbox.bus.audience / _POLLS_A_SECOND)):
-                    event = await events.get()
+                pause = max(_POLL_SECONDS, inbox.bus.audience / _POLLS_A_SECOND)
+                async with asyncio.timeout(min(pause, _LONGEST_SILENCE)):
+                    event, unpolled = await events.get(), 0.0
             except TimeoutError:
                 # Events from another process may be lost, and with SQLite never come.
-                event = await _from_the_store(inbox, message, following)
+                event, unpolled = None, unpolled + _LONGEST_SILENCE
+                if unpolled >= pause:
+                    event, unpolled = await _from_the_store(inbox, message, following), 0.0
         yield event
 
 

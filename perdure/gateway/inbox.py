@@ -11,6 +11,7 @@ from typing import NamedTuple
 from sqlalchemy import Connection
 
 from perdure.bus import Bus
+from perdure.credentials import fresh_masker
 from perdure.errors import NotFoundError, SettingsError, UsageError
 from perdure.gateway import phrases, submissions
 from perdure.gateway.reminding import Reminding
@@ -28,7 +29,6 @@ from perdure.schemas.tasks import Task
 from perdure.settings.live import LiveSettings
 from perdure.store import (
     backlog,
-    checkpoints,
     documents,
     inbox,
     jobs,
@@ -38,7 +38,6 @@ from perdure.store import (
     skill_uses,
     stops,
     turns,
-    users,
 )
 from perdure.store.database import ConflictError, Store
 from perdure.store.sessions import Standing
@@ -78,6 +77,8 @@ class Inbox:
     library: Library
     outside: OutsideMemory
     hosts: Hosts
+    has_worker: bool
+    """In this process. No other learns a shell's variables."""
 
     @cached_property
     def _reminding(self) -> Reminding:
@@ -93,9 +94,8 @@ class Inbox:
             await self.store.glance(_as_it_stands, incoming.owner, name) if name else (None, None, 0)
         )
         workspace = session.workspace if session else await self.workspace_for(incoming)
-        if self.store.is_shared:  # Another gateway may have been given one that has to be masked.
-            credentials = await self.store.read(users.credentials_of, incoming.sender)
-            self.settings.learn_credentials(incoming.sender, credentials.values())
+        if self.store.is_shared:
+            await fresh_masker(self.store, self.settings, incoming.sender)
         briefing, events, invoked = await self._reminding.of(incoming, session, workspace, generation)
         incoming = replace(incoming, briefing=briefing, events=(*incoming.events, *events))
         submission, warnings = submissions.prepare(
@@ -201,7 +201,11 @@ class Inbox:
     async def _see_stop_through(self, session_id: str, commands: stops.Commands) -> None:
         """On this host the commands are ended from here, so that needs no Temporal. Closing turns does."""
         if commands and (workspace := await self.store.read(sessions.workspace, session_id)):
-            await self.hosts.have_done(EndCommands(workspace=workspace, commands=commands))
+            latest = await self.store.read(turns.latest, session_id)
+            chore = EndCommands(
+                workspace=workspace, commands=commands, latest_turn=latest.number if latest else 0
+            )
+            await self.hosts.have_done(chore)
         deadline = time.monotonic() + _PATIENCE_SECONDS
         while await self.store.read(stops.is_under_way, session_id) and time.monotonic() < deadline:
             await asyncio.sleep(0.02)
@@ -214,9 +218,7 @@ class Inbox:
         await self.store.write(stops.stop_session, session.ref, with_queue=True)
         # Files go before the rows do: after a crash in between, deleting again finishes the job.
         family = await self.store.read(sessions.family, session.ref.id)
-        place = session.workspace
-        others = await self.store.read(checkpoints.in_workspace, place.host, place.path, but=session.ref.id)
-        await self.hosts.have_done(Erase(workspace=place, sessions=family, snapshots_to_keep=others))
+        await self.hosts.have_done(Erase(workspace=session.workspace, root=session.ref.id, family=family))
 
         def remove(db: Connection) -> None:
             sessions.lock(db, session.ref.id)
@@ -232,6 +234,10 @@ class Inbox:
         """Refuse now what could not run."""
         settings = self.settings.for_shell(variables)
         lineup(settings, model)
+        if not (variables is None or self.has_worker or self.settings.is_own(variables)):
+            raise SettingsError(
+                "This shell's model or provider is not the gateway's, and no worker would learn of it."
+            )
         policy.check_names(settings, [tool.name for tool in BUILTIN_TOOLS])
         if task and task.goal and settings.judge_model:
             callable_target(settings, settings.judge_model)

@@ -6,7 +6,6 @@ ends the wait of a parked turn when the settings change.
 
 import asyncio
 import logging
-import random
 import time
 from collections import Counter
 from contextlib import suppress
@@ -30,6 +29,7 @@ logger = logging.getLogger(__name__)
 
 _INTERVAL_SECONDS = 2
 _CHECKS_A_ROUND = 20
+_TRUSTED_SECONDS = 3
 _LOOKS_TO_BE_SURE = 3
 _PURGE_SECONDS = 3600
 _POLICY = ("sandbox", "approvals", "roles", "blocked_tools", "subagents", "budgets", "channels")
@@ -43,8 +43,6 @@ class Reconciler:
         self._settings_seen: Settings | None = None
         self._audited: Settings | None = None
         self._seen_away = Counter[str]()
-        self.is_in_doubt = True
-        """Any number of signals or workflows may have been lost."""
         self._unvisited: list[SessionRef] = []
         self.last_saw_work = time.monotonic()
         self._next_purge = time.monotonic() + 60  # Not amid a start.
@@ -80,14 +78,21 @@ class Reconciler:
     def _worth_sending(self, due: list[Summons]) -> list[Summons]:
         """Nearly all that look stalled are in a long step, or in line at a busy worker. So unless there is
         cause for doubt, they take turns."""
-        is_in_doubt, self.is_in_doubt = self.is_in_doubt or self._signals.are_failing, False
-        if is_in_doubt:
-            self.is_in_doubt = self._signals.are_failing
+        signals, now = self._signals, time.monotonic()
+        if signals.may_have_lost_some:
+            signals.may_have_lost_some = False
             return due
-        urgent = [each for each in due if isinstance(each, Deliver | Interrupt)]
-        rest = [each for each in due if isinstance(each, Wake | EnsureRunning)]
-        rest = [each for each in rest if each.session.id not in self._signals.reached]
-        return urgent + random.sample(rest, min(len(rest), _CHECKS_A_ROUND))
+        chosen: list[Summons] = [each for each in due if isinstance(each, Deliver | Interrupt)]
+        for kind in (Wake, EnsureRunning):
+            by_age = sorted(
+                (
+                    (signals.sent_at.get(s.session.id, 0), number)
+                    for number, s in enumerate(due)
+                    if isinstance(s, kind)
+                )
+            )
+            chosen += [due[number] for at, number in by_age[:_CHECKS_A_ROUND] if now - at > _TRUSTED_SECONDS]
+        return chosen
 
     async def _overdue(self, since: float) -> list[Summons]:
         for session in await self._store.read(backlog.with_overdue_watches, since):

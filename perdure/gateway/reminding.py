@@ -49,7 +49,7 @@ class Reminding:
             self.live.masker_for(incoming.owner).mask,
         )
         shelf = await self.library.shelf(incoming.owner, generation)
-        path = workspace.variables.get("PATH")
+        path = self.hosts.search_path(workspace)
         store, typed = self.library.store, incoming.text[: incoming.piped_from]
         if session is None:
             prompt = opening = mask(briefing.for_prompt(shelf, settings, path))

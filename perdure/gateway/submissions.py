@@ -96,7 +96,7 @@ def prepare(
     for what, name in (("session name", incoming.session), ("key for idempotency", incoming.idempotency_key)):
         if name is not None:
             check_name(what, name)
-    goal = None if incoming.until is None else _goal(incoming.until, incoming.shell)
+    goal = None if incoming.until is None else _goal(incoming.until, incoming.shell, hosts.has(workspace))
     in_force = settings.for_shell(incoming.setting_variables)  # The masker now knows this shell's keys.
     if is_new:
         check_workspace(hosts.folder_of(workspace), hosts.home, in_force)
@@ -187,7 +187,7 @@ def new_session(
     return session, list(files.problems)
 
 
-def _goal(until: str, shell: Mapping[str, str]) -> Goal:
+def _goal(until: str, shell: Mapping[str, str], is_here: bool) -> Goal:
     match = re.fullmatch(
         r"\s*(?:(judge|command)\s*[:：])?\s*(.*?)\s*",
         well_formed(until[: _MAX_GOAL_LENGTH + 100]),
@@ -203,7 +203,8 @@ def _goal(until: str, shell: Mapping[str, str]) -> Goal:
     word = check.split()[0]
     is_plain_word = re.fullmatch(r"[\w'’,，。-]+", word) and not word.startswith("'")
     if (
-        not kind
+        is_here
+        and not kind
         and is_plain_word
         and word not in _SHELL_WORDS
         and not shutil.which(word, path=shell.get("PATH"))

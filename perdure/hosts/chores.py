@@ -19,6 +19,7 @@ from perdure.home import Home
 from perdure.safety import context_files
 from perdure.schemas.base import Schema
 from perdure.schemas.records import Workspace
+from perdure.store import checkpoints, turns
 from perdure.store.database import Store
 from perdure.store.stops import Commands
 
@@ -50,21 +51,31 @@ class Chore(Schema, Generic[T]):
 class EndCommands(Chore[None]):
     can_wait = True
     commands: Commands
+    latest_turn: int
+    """Of the session that was stopped. If this is done late, what that has begun since is spared."""
 
     async def do(self, here: Here) -> None:
-        await end_commands(here.store, here.environment_for, self.commands)
+        (session_id, turn), *others = self.commands
+        now = await here.store.read(turns.latest, session_id)
+        is_late = turn is None and now and now.number > self.latest_turn and not now.stop_requested
+        earlier: Commands = [(session_id, number) for number in range(1, self.latest_turn + 1)]
+        await end_commands(
+            here.store, here.environment_for, [*earlier, *others] if is_late else self.commands
+        )
 
 
 class Erase(Chore[None]):
     """What deleted sessions have left in the home. The workspace stays."""
 
     can_wait = True
-    sessions: list[str]
-    snapshots_to_keep: list[tuple[int, int | None]]
+    root: str
+    family: list[str]
 
     async def do(self, here: Here) -> None:
-        await asyncio.gather(*(here.environment_for(each, self.workspace).erase() for each in self.sessions))
-        await LocalHistory.of(here.home, self.workspace.path).prune(self.snapshots_to_keep)
+        await asyncio.gather(*(here.environment_for(each, self.workspace).erase() for each in self.family))
+        host, path = self.workspace.host, self.workspace.path
+        others = await here.store.read(checkpoints.in_workspace, host, path, but=self.root)
+        await LocalHistory.of(here.home, path).prune(others)
 
 
 class _WithHistory(Chore[str]):

@@ -1,6 +1,7 @@
 """Choosing the host for a new workspace, and having a chore done on whichever host has one."""
 
 import asyncio
+import logging
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
@@ -15,8 +16,11 @@ from perdure.home import Home
 from perdure.hosts.chores import KINDS, Chore, Here, make_workspace
 from perdure.schemas.base import Schema, Text
 from perdure.schemas.records import Workspace
+from perdure.skills.format import ELSEWHERE
 from perdure.store import chores, hosts
 from perdure.store.database import Store
+
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -53,6 +57,10 @@ class Hosts(Here):
     def folder_of(self, workspace: Workspace) -> Path | None:
         """None if it is another host's."""
         return Path(workspace.path) if self.has(workspace) else None
+
+    def search_path(self, workspace: Workspace) -> str | None:
+        """On which to look for the programs that skills need."""
+        return workspace.variables.get("PATH") if self.has(workspace) else ELSEWHERE
 
     async def workspace_for(
         self, user: str, folder: Path | None, shell: Mapping[str, str], umask: int
@@ -137,6 +145,11 @@ class Hosts(Here):
         except (PerdureError, ToolError) as error:
             kind = next(name for name, kind in _ERRORS.items() if isinstance(error, kind))
             answer = _Answer(value=str(error), error=kind)
+        except Exception:  # Or it would be tried for ever.
+            logger.exception("The chore %s failed", found.kind)
+            answer = _Answer(
+                value="It failed on the workspace's host; see that worker's log.", error="PerdureError"
+            )
         await self.store.write(chores.answer, chore_id, answer.model_dump_json().encode())
 
     async def _do(self, chore: Chore[T]) -> T:

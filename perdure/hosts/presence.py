@@ -24,7 +24,9 @@ _BEAT_SECONDS = 3
 
 async def settle_name(home: Home, store: Store) -> None:
     """A SQLite file has one host, so whichever home it is put in takes over its sessions."""
-    if not store.is_shared and (known := await store.read(hosts.everyone)):
+    if store.is_shared:
+        await store.write(hosts.start_clocks)
+    elif known := await store.read(hosts.everyone):
         home.rename_host(known[0].name)
 
 

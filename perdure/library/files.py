@@ -41,7 +41,7 @@ def scan(home: Path, *, is_deep: bool) -> dict[str, str]:
 
 
 def scan_for(home: Path, scope: str) -> dict[str, str]:
-    """The part of a shallow scan that one scope can see. It costs the same however many others there are."""
+    """The part of a shallow scan that one scope can see. It opens no other scope's folder."""
     found = [("SOUL.md", f"{home}/SOUL.md")]
     for top in ("memories", "skills"):
         found += _walk(f"{home}/{top}", top, False, is_in_a_skill=False, scope=scope)

@@ -17,7 +17,7 @@ from perdure.library import files, layout
 from perdure.schemas.documents import EVERYONE, Kind, Source
 from perdure.skills.format import BrokenSkillError, decode
 from perdure.store import copies, documents, search
-from perdure.store.copies import Copy
+from perdure.store.copies import Copy, Round
 from perdure.store.database import Store
 from perdure.store.documents import Document
 
@@ -44,6 +44,7 @@ class Mirror:
         self._home = home
         self._store = store
         self._turn = asyncio.Lock()
+        self._has_looked = False
         self._latest_for = ("", 0.0)
         """One look serves all of a scope who asked before it began."""
         self._by_scope = _by_scope({})
@@ -69,9 +70,9 @@ class Mirror:
             if self._latest_for[0] != scope or self._latest_for[1] <= asked:
                 began = time.monotonic()
                 found = await asyncio.to_thread(files.scan_for, self._home.path, scope)
-                if found != self._by_scope[EVERYONE] | self._by_scope[scope]:
+                if not self._has_looked or found != self._by_scope[EVERYONE] | self._by_scope[scope]:
                     await self._sync(is_deep=False)
-                self._latest_for = scope, began
+                self._has_looked, self._latest_for = True, (scope, began)
         return await self._store.glance(documents.generation)
 
     async def _sync(self, is_deep: bool) -> int:
@@ -104,10 +105,8 @@ class Mirror:
     async def _reconcile(self, found: dict[str, str], is_deep: bool) -> list[str]:
         """Leaves the knowledge that has changed, and returns its paths."""
         home, kinds = self._home, _USUAL + _MANY * is_deep
-        mark = f"{self._store.id} {home.host}"
-        if not (home.mirror_mark.exists() and home.mirror_mark.read_text() == mark):
-            await self._store.write(copies.forget, home.host)  # A new home: nobody has removed the files.
-            write_privately(home.mirror_mark, mark)
+        if await self._store.read(copies.latest_round, home.host) > self._marked_round():
+            await self._store.write(copies.forget, home.host)  # Nobody has removed or changed the files.
         known = await self._store.read(copies.of_kinds, home.host, kinds)
         self.unreadable = {path: why for path, why in self.unreadable.items() if path in found or not is_deep}
         changed = [path for path, stamp in found.items() if path not in known or known[path].stamp != stamp]
@@ -118,17 +117,31 @@ class Mirror:
             if each.digest and p not in found and not files.stamp_of(home.path / p)
         ]
         if gone:
-            await self._store.write(_record, home.host, [_Seen(path, None, None) for path in gone])
+            await self._store.write(_record, self._new_round(), [_Seen(path, None, None) for path in gone])
         await self._take_in([path for path in changed if not path.startswith("knowledge/")], found)
         for document, stamp, data in await self._store.read(_unwritten, home.host):
             if files.stamp_of(home.path / document.path) == stamp:  # Or the next round sees the edit.
                 await self._write_out(document, data)
         return [path for path in changed if path.startswith("knowledge/")]
 
+    def _marked_round(self) -> float:
+        """If the store knows of a later one, this home is a new one or has been restored from a backup."""
+        with suppress(OSError, ValueError):
+            store_id, at = self._home.mirror_mark.read_text().split()
+            return float(at) if store_id == self._store.id else 0
+        return 0
+
+    def _new_round(self) -> Round:
+        """Before anything is recorded."""
+        at = max(time.time(), self._marked_round())
+        with suppress(OSError):  # The files are then only trusted less.
+            write_privately(self._home.mirror_mark, f"{self._store.id} {at!r}")
+        return Round(self._home.host, at)
+
     async def _take_in(self, paths: list[str], stamps: dict[str, str]) -> None:
         while paths:
             if batch := await asyncio.to_thread(self._read_some, paths, stamps):
-                await self._store.write(_record, self._home.host, batch)
+                await self._store.write(_record, self._new_round(), batch)
 
     def _read_some(self, paths: list[str], stamps: dict[str, str]) -> list[_Seen]:
         """Takes them off the list."""
@@ -153,7 +166,7 @@ class Mirror:
             logger.warning("%s cannot be written: %s", document.path, error.strerror)
             return
         # It is read back, so that an edit at this very moment is seen.
-        await self._store.write(copies.record, self._home.host, document, Copy(document.digest))
+        await self._store.write(copies.record, self._new_round(), document, Copy(document.digest))
         if stamp := files.stamp_of(home / document.path):
             await self._take_in([document.path], {document.path: stamp})
 
@@ -166,17 +179,28 @@ def _by_scope(stamps: dict[str, str]) -> defaultdict[str, dict[str, str]]:
     return grouped
 
 
-def _record(db: Connection, host: str, batch: list[_Seen]) -> None:
+def _record(db: Connection, by: Round, batch: list[_Seen]) -> None:
     documents.lock(db)
     source = Source(author="person", by="file", change=secrets.token_hex(4))
     for path, stamp, data, is_executable in batch:
-        document, digest, about = documents.find(db, path), documents.digest_of(data), layout.classify(path)
-        if about and not (document and digest in (document.digest, copies.of(db, host, document).digest)):
+        document, about = documents.find(db, path), layout.classify(path)
+        if about and (document is None or _is_an_edit(db, by.host, document, data)):
             document = documents.write(db, path, *about, data, source, is_executable=is_executable)
             if document.kind == "knowledge":
                 _index(db, document, data)
+                if data is None:  # Another home that has the file will then take it in again.
+                    copies.forget_everywhere(db, document)
         if document:
-            copies.record(db, host, document, Copy(digest, stamp))
+            copies.record(db, by, document, Copy(documents.digest_of(data), stamp))
+
+
+def _is_an_edit(db: Connection, host: str, document: Document, data: bytes | None) -> bool:
+    if (digest := documents.digest_of(data)) == document.digest:
+        return False
+    if known := copies.of(db, host, document):
+        return digest != known.digest
+    # A file that this home has no record of may only be out of date.
+    return all(data != documents.content(db, document, number) for number in range(1, document.version))
 
 
 def _index(db: Connection, document: Document, data: bytes | None) -> None:
@@ -191,4 +215,6 @@ def _index(db: Connection, document: Document, data: bytes | None) -> None:
 def _unwritten(db: Connection, host: str) -> list[tuple[Document, str | None, bytes | None]]:
     """Each with its file's last stamp, and its content."""
     outdated = copies.outdated(db, host)
-    return [(each, copies.of(db, host, each).stamp, documents.content(db, each)) for each in outdated]
+    return [
+        (each, (copies.of(db, host, each) or Copy()).stamp, documents.content(db, each)) for each in outdated
+    ]

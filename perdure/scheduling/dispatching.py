@@ -121,7 +121,7 @@ class Dispatcher:
             make_workspace(self.hosts.home, job.workspace)
             folder.stat()  # A run in a folder that has gone would only report nonsense.
         files = await asyncio.to_thread(context_files.load, self.library.home.path, folder)
-        known = briefing.for_prompt(shelf, self.settings.last_valid, job.workspace.variables.get("PATH"))
+        known = briefing.for_prompt(shelf, self.settings.last_valid, self.hosts.search_path(job.workspace))
         text = prompt.with_briefing(prompt.system_prompt(job.workspace.path, files, instructions), known)
         masked = self.settings.masker_for(job.owner).mask(text)
         return NewSession(name=name, channel=channel, workspace=job.workspace, prompt=masked)

@@ -24,7 +24,7 @@ from perdure.bus import Bus
 from perdure.checkpoints import expire_checkpoints
 from perdure.command_watch import watch_commands
 from perdure.concurrency import run_until_one_ends
-from perdure.errors import SettingsError, UnavailableError
+from perdure.errors import SettingsError
 from perdure.gateway.http.admission import Admission
 from perdure.gateway.http.monitoring import Monitoring
 from perdure.gateway.http.server import HttpServer
@@ -40,7 +40,7 @@ from perdure.library.shelf import Library
 from perdure.memory_providers.outside import OutsideMemory
 from perdure.service import process
 from perdure.settings.live import LiveSettings
-from perdure.store import backlog, users
+from perdure.store import users
 from perdure.store.database import Store
 from perdure.telemetry import observing
 from perdure.temporal.connection import TemporalConnection
@@ -62,7 +62,6 @@ class _Core:
     outside: OutsideMemory
 
     def __post_init__(self) -> None:
-        self._began = time.time()
         self.bus = Bus()
         self.monitoring = Monitoring(self.store, self.temporal)
         self.signals = Signals(self.temporal, self.settings)
@@ -80,22 +79,9 @@ class _Core:
         with suppress(TimeoutError):
             await asyncio.wait_for(drain(), self.settings.last_valid.drain_seconds)
 
-    async def _take_up_cut_steps(self) -> NoReturn:
-        """If no other worker shares the home, whichever had a step in hand is dead. Temporal would take
-        seconds to find that out."""
-        with presence.among_workers(self.home) as is_alone:
-            with suppress(UnavailableError):
-                for cut in (
-                    await self.store.read(backlog.in_a_step, self.home.host, self._began) if is_alone else ()
-                ):
-                    await self.signals.hand_over(cut)
-            while True:
-                await asyncio.sleep(3600)
-
     def host_jobs(self) -> list[Job]:
         jobs: list[Job] = [
-            self._take_up_cut_steps(),
-            *(keep(self.home, self.store, self.settings) for keep in (watch_commands, expire_checkpoints)),
+            keep(self.home, self.store, self.settings) for keep in (watch_commands, expire_checkpoints)
         ]
         return [*jobs, presence.keep_present(self.home, self.store)] if self.store.is_shared else jobs
 
@@ -133,14 +119,22 @@ async def _core(home: Home, settings: LiveSettings, embedded: EmbeddedServer | N
 class _Gateway:
     """The ways in, and what looks after the work that has come through them."""
 
-    def __init__(self, core: _Core, listener: socket.socket) -> None:
+    def __init__(self, core: _Core, listener: socket.socket, *, has_worker: bool) -> None:
         home, settings = core.home, core.settings
         self._temporal, self.url = core.temporal, _local_url(listener)
         self._inbox = inbox = Inbox(
-            home, settings, core.store, core.bus, core.signals, core.library, core.outside, core.hosts
+            home,
+            settings,
+            core.store,
+            core.bus,
+            core.signals,
+            core.library,
+            core.outside,
+            core.hosts,
+            has_worker,
         )
         self._switchboard = Switchboard(inbox, core.temporal)
-        self.reconciler = Reconciler(core.store, core.signals, settings)
+        self._reconciler = Reconciler(core.store, core.signals, settings)
         self._timekeeper = Timekeeper(inbox, core.temporal)
         self._tutor = Tutor(core.library, settings, core.temporal)
         settings.has_jobs = lambda: self._timekeeper.has_active_jobs
@@ -152,7 +146,7 @@ class _Gateway:
 
     def jobs(self) -> list[Job]:
         upkeep = self._timekeeper.keep_tidy(), self._tutor.run(), recall.keep_fresh(self._inbox.store)
-        return [self.reconciler.run(), self._switchboard.run(), self._timekeeper.run(), *upkeep]
+        return [self._reconciler.run(), self._switchboard.run(), self._timekeeper.run(), *upkeep]
 
     async def drain(self) -> None:
         await asyncio.gather(self._switchboard.hang_up(), self.http.drain())
@@ -160,7 +154,7 @@ class _Gateway:
     def last_busy(self) -> float:
         if self._inbox.settings.has_standing_work:
             return time.monotonic()
-        return max(self.reconciler.last_saw_work, self._admission.last_request)
+        return max(self._reconciler.last_saw_work, self._admission.last_request)
 
     def announce(self, embedded: EmbeddedServer | None, *, background: bool) -> None:
         """To the home's commands."""
@@ -208,7 +202,7 @@ async def run_gateway(home: Home) -> None:
     settings = _join_in(home, "gateway")
     with process.listen(settings.at_start) as listener:
         async with _core(home, settings, None) as core:
-            gateway = _Gateway(core, listener)
+            gateway = _Gateway(core, listener, has_worker=False)
             async with gateway.http.serve(listener):
                 print(f"Perdure's gateway is at {gateway.url}", file=sys.stderr)
                 await run_until_one_ends(
@@ -228,12 +222,12 @@ async def run_service(
     background: bool,
 ) -> None:
     async with _core(home, settings, embedded) as core, core.workers() as workers:
-        gateway = _Gateway(core, listener)
+        gateway = _Gateway(core, listener, has_worker=True)
 
         async def after_temporal_restart() -> None:
             gateway.announce(embedded, background=background)
             await core.temporal.prepare_namespace(embedded)  # Its database may be a new one.
-            gateway.reconciler.is_in_doubt = True
+            core.signals.may_have_lost_some = True
 
         async with gateway.http.serve(listener):
             jobs = [

@@ -82,8 +82,14 @@ def check_name(name: str) -> str:
     return plain
 
 
+ELSEWHERE = "\0"
+"""In place of the PATH of another host, whose programs cannot be looked for from here."""
+
+
 def unmet(skill: Skill, path: str | None) -> str | None:
     """Why the skill cannot be used here. A `path` of None is this process's PATH."""
+    if path == ELSEWHERE:
+        return None
     if skill.platforms and _PLATFORMS.get(sys.platform, sys.platform) not in skill.platforms:
         return f"It is only for {' and '.join(skill.platforms)}."
     missing = [

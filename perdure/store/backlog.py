@@ -78,10 +78,10 @@ def stalled(db: Connection, since: float) -> list[summons.Summons]:
     return [*found, *outbox_rows.stalled(db, None, since)]  # A channel's lanes are its gateway's to watch.
 
 
-def in_a_step(db: Connection, host: str, since: float) -> list[summons.Interrupt]:
-    """The host's turns that are not waiting, and have not moved since then."""
-    query = _OPEN_TURNS.where(sessions.c.host == host, _t.parked.is_(None), _t.updated_at <= since)
-    return [summons.Interrupt(session_rows.ref(row), row.number) for row in db.execute(query)]
+def in_a_step(db: Connection, host: str) -> list[SessionRef]:
+    """The host's sessions whose turns are not waiting."""
+    query = _OPEN_TURNS.where(sessions.c.host == host, _t.parked.is_(None))
+    return [session_rows.ref(row) for row in db.execute(query)]
 
 
 def with_overdue_watches(db: Connection, since: float) -> list[SessionRef]:

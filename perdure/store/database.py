@@ -65,6 +65,7 @@ class Store:
         self._waiting: PriorityQueue[tuple[int, int, _Job | None]] = PriorityQueue()
         self._tickets = count()
         self._latest_ticket = 0
+        self._long_read = asyncio.Lock()
         self._kept: dict[int, Connection] = {}
         self._threads = [
             Thread(target=self._work_through_jobs, name="store", daemon=True)
@@ -117,7 +118,11 @@ class Store:
             with _translated(), self._engine.connect() as db:
                 return query(db, *args, **kw)
 
-        return await asyncio.to_thread(apart)
+        async def in_turn() -> T:
+            async with self._long_read:
+                return await asyncio.to_thread(apart)
+
+        return await asyncio.shield(in_turn())  # Its thread reads on, so it must keep its turn.
 
     async def write(
         self, change: Callable[Concatenate[Connection, P], T], *args: P.args, **kw: P.kwargs
@@ -140,7 +145,8 @@ class Store:
     async def flush_deleted(self) -> None:
         """SQLite's log keeps copies of deleted pages until it is truncated."""
         if self._sqlite:
-            await self.read(lambda db: db.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)").all())
+            async with self._long_read:  # It would wait for that, and hold up every write meanwhile.
+                await self.read(lambda db: db.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)").all())
 
     def close(self) -> None:
         for _ in self._threads:

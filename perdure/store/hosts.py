@@ -7,7 +7,7 @@ from sqlalchemy import Connection, bindparam, delete, func, insert, select, upda
 
 from perdure.errors import UnavailableError
 from perdure.schemas.records import Workspace
-from perdure.store.tables import chores, hosts, sessions, users
+from perdure.store.tables import chores, copies, hosts, sessions, users
 
 AWAY_SECONDS = 30
 """Without a heartbeat. Longer than a restart takes, and than hosts' clocks should differ."""
@@ -61,6 +61,11 @@ def join(db: Connection, host: Host, machine: str) -> None:
         db.execute(insert(hosts), row)
 
 
+def start_clocks(db: Connection) -> None:
+    """Of a host that has come over from SQLite, so that it counts as away if no worker starts there."""
+    db.execute(update(hosts).where(_c.seen_at.is_(None)).values(seen_at=time.time()))
+
+
 def beat(db: Connection, name: str, machine: str) -> bool:
     """False if a worker on another machine has since joined under this name."""
     mine = update(hosts).where(_c.name == name, _c.machine == machine)
@@ -69,7 +74,8 @@ def beat(db: Connection, name: str, machine: str) -> bool:
 
 def remove(db: Connection, name: str, heir: str) -> None:
     db.execute(update(users).where(users.c.host == name).values(host=heir))
-    db.execute(delete(chores).where(chores.c.host == name))
+    for table in (chores, copies):
+        db.execute(delete(table).where(table.c.host == name))
     db.execute(delete(hosts).where(_c.name == name))
 
 

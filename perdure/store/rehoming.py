@@ -36,6 +36,14 @@ def held_up_in_chats(db: Connection, host_names: set[str]) -> list[tuple[Session
     return [(session_rows.ref(row), row.message_id, row.task.place) for row in oldest.values()]
 
 
+def active_runs(db: Connection, name: str) -> list[tuple[SessionRef, str]]:
+    there = _s.host == _named(db, name).name, _s.id.in_(session_rows.ACTIVE), _s.run_id.is_not(None)
+    return [
+        (session_rows.ref(row), row.run_id)
+        for row in db.execute(select(*REF_COLUMNS, _s.run_id).where(*there))
+    ]
+
+
 def move(db: Connection, by: str, name: str, heir_name: str | None) -> tuple[Host, int, list[SessionRef]]:
     """Gives all that was on a host to another. Returns that, the count of sessions, and the active ones."""
     old, heir = _named(db, name), _named(db, heir_name) if heir_name else hosts.least_used(db)

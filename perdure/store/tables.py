@@ -435,6 +435,7 @@ copies = Table(
     _document_id(),
     Column("host", Text, primary_key=True),
     *(Column(name, Text) for name in ("digest", "stamp")),
+    Column("at", Double, nullable=False),
 )
 
 notes = Table(

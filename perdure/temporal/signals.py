@@ -2,15 +2,15 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from cachetools import TTLCache
-from temporalio.api.common.v1 import WorkflowExecution
-from temporalio.api.workflowservice.v1 import ResetStickyTaskQueueRequest
+from cachetools import LRUCache
 from temporalio.client import WorkflowFailureError
 from temporalio.common import Priority, TypedSearchAttributes, WorkflowIDConflictPolicy
+from temporalio.exceptions import ApplicationError
 from temporalio.service import RPCError
 
 from perdure.errors import PerdureError, UnavailableError
@@ -31,7 +31,6 @@ from perdure.temporal.connection import RPC_TIMEOUT, TemporalConnection
 
 logger = logging.getLogger(__name__)
 
-_TRUSTED_SECONDS = 6
 _AT_ONCE = 12
 """A rush waits here. In the server it would hold up heartbeats, and live steps would be begun again."""
 
@@ -43,8 +42,10 @@ class Signals:
         self._temporal = temporal
         self._settings = settings
         self.are_failing = False
-        self.reached: TTLCache[str, bool] = TTLCache(100_000, _TRUSTED_SECONDS)
-        """The sessions that have just been sent something, none of which is known to be lost."""
+        self.may_have_lost_some = True
+        """Only the reconciler clears this."""
+        self.sent_at: LRUCache[str, float] = LRUCache(100_000)
+        """By session, and by `time.monotonic`."""
         self._room = asyncio.Semaphore(_AT_ONCE)
         self._in_flight: set[asyncio.Task[None]] = set()
 
@@ -70,7 +71,7 @@ class Signals:
         is_bulk = session.channel in ("subagent", "cron")
         idle_seconds = 0 if is_bulk else self._settings.last_valid.session_idle_seconds
         has_attributes = self._temporal.has_search_attributes
-        self.reached[session.id] = True
+        self.sent_at[session.id] = time.monotonic()
         await self._start(
             Workflow.SESSION,
             SessionInput(session=session.id, idle_seconds=idle_seconds),
@@ -85,14 +86,6 @@ class Signals:
             else TypedSearchAttributes.empty,
             static_summary=f"A {session.channel} session of {session.owner}",
         )
-
-    async def hand_over(self, cut: Interrupt) -> None:
-        """Has a turn drop the step that a dead worker had, and begin it again on a live one."""
-        client, run = self._temporal.client, WorkflowExecution(workflow_id=cut.session.workflow_id)
-        with suppress(RPCError):
-            request = ResetStickyTaskQueueRequest(namespace=client.namespace, execution=run)
-            await client.workflow_service.reset_sticky_task_queue(request, timeout=RPC_TIMEOUT)
-        await self.send(cut)
 
     async def send_chore(self, host: str, chore_id: str) -> Callable[[], Awaitable[None]]:
         """Unlike a summons, this raises UnavailableError if it is lost. So does what it returns."""
@@ -133,8 +126,7 @@ class Signals:
                 )
             self.are_failing = False
         except RPCError as error:
-            self.are_failing = True
-            self.reached.clear()
+            self.are_failing = self.may_have_lost_some = True
             logger.warning("Could not reach the workflow %s: %s", workflow_id, error.message)
 
 
@@ -145,6 +137,6 @@ def _as_an_outage() -> Iterator[None]:
     except RPCError as error:
         raise UnavailableError(f"Temporal is not available: {error.message}") from None
     except WorkflowFailureError as error:
-        if getattr(getattr(error.cause, "cause", None), "type", None) == UNAVAILABLE:
+        if isinstance(error.cause, ApplicationError) and error.cause.type == UNAVAILABLE:
             raise UnavailableError("The workspace's host cannot reach the database.") from None
         raise PerdureError("It failed on the workspace's host; see that worker's log.") from None

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from sqlalchemy import Connection
 
+from perdure.credentials import fresh_masker
 from perdure.home import Home
 from perdure.sandbox.boundary import Boundary, Confinement
 from perdure.sandbox.launch import Sandboxes
@@ -29,9 +30,8 @@ class Confiner:
     live: LiveSettings
 
     async def for_files(self, session: Standing, settings: Settings) -> Confinement:
-        if self.store.is_shared:  # A gateway elsewhere may have been given one that has to be masked.
-            credentials = await self.store.read(users.credentials_of, session.ref.owner)
-            self.live.learn_credentials(session.ref.owner, credentials.values())
+        if self.store.is_shared:
+            await fresh_masker(self.store, self.live, session.ref.owner)
         return await self._confinement(session, settings)
 
     async def _confinement(self, session: Standing, settings: Settings) -> Confinement:

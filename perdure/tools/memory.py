@@ -69,7 +69,7 @@ async def memory(
     return result
 
 
-@tool(Effect.READ, timeout=180)
+@tool(Effect.READ, timeout=180, asks_a_model=True)
 async def session_search(
     context: ToolContext,
     query: Annotated[str, Field(description="A question or keywords. Empty: recent sessions")] = "",

@@ -83,6 +83,7 @@ class Tool:
     """None for a tool that keeps time itself."""
     quick: bool = False
     """It never takes long, so it stays in its local activity however busy the worker is."""
+    asks_a_model: bool = False
     parallel: bool = False
     """Neighbouring calls of it run side by side, as reads do."""
     changes_files: bool = True
@@ -159,6 +160,7 @@ class Registry:
             name = call.name if call.name in self._tools else "unknown"
             return PlannedCall(tool=name, group="reads", pace="quick")
         group = "reads" if tool.effect(arguments) is Effect.READ else tool.name if tool.parallel else None
-        # If another worker went on with a slow *once* call, it could only say that the outcome is unknown.
-        pace = "quick" if tool.quick else "apart" if tool.effect(arguments) is Effect.ONCE else "unknown"
+        # If another worker went on with one of these, it would pay again, or say that the outcome is unknown.
+        is_unrepeatable = tool.asks_a_model or tool.effect(arguments) is Effect.ONCE
+        pace = "quick" if tool.quick else "apart" if is_unrepeatable else "unknown"
         return PlannedCall(tool=tool.name, group=group, pace=pace)

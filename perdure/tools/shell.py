@@ -40,8 +40,10 @@ async def terminal(
     if not background:
         limits = context.confinement
         guard = quarantine.Guard(limits.boundary) if limits and limits.sandboxed else None
-        output = await report(*await run_to_its_end(context, command, timeout), MAX_KEPT_BYTES)
-        notes = "; ".join(guard.settle()) if guard else ""
+        try:
+            output = await report(*await run_to_its_end(context, command, timeout), MAX_KEPT_BYTES)
+        finally:  # The next attempt's guard would take what the command has made for the user's own.
+            notes = "; ".join(guard.settle()) if guard else ""
         return f"[These would have run outside the sandbox: {notes}.]\n" * bool(notes) + output
     return f"Started in the background with id {(await _start(context, command, background=True)).handle}."
 

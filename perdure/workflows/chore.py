@@ -5,17 +5,17 @@ from datetime import timedelta
 from temporalio import workflow
 
 from perdure.schemas.control import Activity, Workflow
-from perdure.workflows.limits import AFTER_LOST_WORKER, HEARTBEAT_TIMEOUT
+from perdure.workflows.limits import AFTER_LOST_WORKER
 
 
 @workflow.defn(name=Workflow.CHORE.value)
 class ChoreWorkflow:
     @workflow.run
     async def run(self, chore_id: str) -> None:
-        await workflow.execute_activity(
+        """As a local activity, so that a stop does not wait behind the commands that it is to end."""
+        await workflow.execute_local_activity(
             Activity.DO_CHORE.value,
             chore_id,
             start_to_close_timeout=timedelta(minutes=30),
-            heartbeat_timeout=HEARTBEAT_TIMEOUT,
             retry_policy=AFTER_LOST_WORKER,
         )

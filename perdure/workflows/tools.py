@@ -27,14 +27,14 @@ from perdure.workflows.state import attributes_for_child, set_state, show
 # Backstops. Tools keep their own, shorter time, and heartbeats find a dead worker.
 _TOOL_TIMEOUT = timedelta(hours=25)
 _QUICK_TOOL_TIMEOUT = timedelta(minutes=2)
-_MAX_SIDE_BY_SIDE = 16
+MAX_SIDE_BY_SIDE = 16
 _LOCAL_SECONDS = 0.25
 """A local activity sends no heartbeat, and its workflow hears no signal meanwhile."""
 
 
 async def run_tools(key: StepKey, calls: Sequence[PlannedCall], doorbell: Doorbell) -> bool:
     """False if a call is still waiting and the history is long. A new run takes the wait up again."""
-    for batch in _batches(calls):
+    for batch in batches(calls):
         set_state("working")
         show(key, "running " + ", ".join(f"`{call.tool}`" for _, call in batch))
         if not all(
@@ -45,11 +45,11 @@ async def run_tools(key: StepKey, calls: Sequence[PlannedCall], doorbell: Doorbe
     return True
 
 
-def _batches(calls: Sequence[PlannedCall]) -> Iterator[list[tuple[int, PlannedCall]]]:
+def batches(calls: Sequence[PlannedCall]) -> Iterator[list[tuple[int, PlannedCall]]]:
     """Neighbouring calls of a group go together. Any other goes alone, in the model's order."""
     batch: list[tuple[int, PlannedCall]] = []
     for number, call in enumerate(calls, 1):
-        if batch and not (call.group and call.group == batch[-1][1].group and len(batch) < _MAX_SIDE_BY_SIDE):
+        if batch and not (call.group and call.group == batch[-1][1].group and len(batch) < MAX_SIDE_BY_SIDE):
             yield batch
             batch = []
         batch.append((number, call))

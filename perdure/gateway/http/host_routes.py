@@ -9,7 +9,9 @@ from sqlalchemy import Connection
 
 from perdure.gateway.http.wire import json_response, parse_body, require_admin
 from perdure.gateway.inbox import Inbox
-from perdure.store import hosts, rehoming
+from perdure.store import hosts, rehoming, stops
+from perdure.temporal import runs
+from perdure.temporal.connection import TemporalConnection
 
 
 class _Move(BaseModel, extra="forbid"):
@@ -19,6 +21,7 @@ class _Move(BaseModel, extra="forbid"):
 @dataclass
 class HostRoutes:
     inbox: Inbox
+    temporal: TemporalConnection
 
     def routes(self) -> list[web.RouteDef]:
         return [web.get("/api/hosts", self.listing), web.post("/api/hosts/{name}/move", self.move)]
@@ -29,9 +32,11 @@ class HostRoutes:
 
     async def move(self, request: web.Request) -> web.Response:
         by, body = require_admin(request), await parse_body(request, _Move)
-        heir, count, left = await self.inbox.store.write(
-            rehoming.move, by, request.match_info["name"], body.to
-        )
+        name, store = request.match_info["name"], self.inbox.store
+        for session, run_id in await store.read(rehoming.active_runs, name):
+            if await runs.was_ended_by_a_person(self.temporal.client, session.workflow_id, run_id):
+                await store.write(stops.stop_session, session, summon=False)
+        heir, count, left = await store.write(rehoming.move, by, name, body.to)
         await asyncio.gather(*map(self.inbox.signals.end_left_behind, left))
         return json_response({"to": heir.name, "sessions": count})
 

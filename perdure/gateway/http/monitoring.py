@@ -23,10 +23,10 @@ class Monitoring:
     is_draining: bool = False
 
     async def health(self, request: web.Request) -> web.Response:
-        trouble = await self._trouble()
+        trouble = await self._trouble(needs_a_worker=request.query.get("for") != "messages")
         return error_response(503, trouble, "unavailable") if trouble else json_response({"status": "ok"})
 
-    async def _trouble(self) -> str | None:
+    async def _trouble(self, *, needs_a_worker: bool) -> str | None:
         if self.is_draining:
             return "This process is about to stop."
         try:
@@ -35,7 +35,7 @@ class Monitoring:
             return "The database is not available."
         if not await self.temporal.is_healthy():
             return "Temporal is not available."
-        return "No worker is running." if all(host.is_away for host in known) else None
+        return "No worker is running." if needs_a_worker and all(host.is_away for host in known) else None
 
     async def metrics(self, request: web.Request) -> web.Response:
         try:

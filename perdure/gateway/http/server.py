@@ -92,7 +92,7 @@ class HttpServer:
                 *EventRoutes(self.inbox).routes(),
                 *ApprovalRoutes(self.inbox).routes(),
                 *UserRoutes(self.inbox).routes(),
-                *HostRoutes(self.inbox).routes(),
+                *HostRoutes(self.inbox, self.monitoring.temporal).routes(),
                 *ModelRoutes(self.inbox).routes(),
             ]
         )

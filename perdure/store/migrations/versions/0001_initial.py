@@ -74,7 +74,7 @@ def _create_library() -> None:
     )
     op.create_index("versions_by_change", "versions", ["change"])
     held = (sa.Column(name, sa.Text) for name in ("digest", "stamp"))
-    _of_a_document("copies", ["host"], *_required(sa.Text, "host"), *held)
+    _of_a_document("copies", ["host"], *_required(sa.Text, "host"), *held, *_required(sa.Double, "at"))
     _of_a_document("notes", ["entry"], *_required(sa.Text, "entry", "source"))
     _of_a_document(
         "skill_uses",

@@ -2,9 +2,10 @@
 
 import io
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand, TyperGroup, TyperOption
 
 from perdure import __version__
 from perdure.cli import (
@@ -29,8 +30,30 @@ from perdure.cli import (
 from perdure.cli.console import say
 from perdure.errors import PerdureError
 
+
+def _plain(help_option: TyperOption | None) -> TyperOption | None:
+    """Typer imports pydantic to check this option's default of None, which nearly doubles `status`'s time."""
+    if help_option:
+        help_option.default = False
+    return help_option
+
+
+class _Command(TyperCommand):
+    def get_help_option(self, ctx: Any) -> TyperOption | None:
+        return _plain(super().get_help_option(ctx))
+
+
+class _Root(TyperGroup):
+    def get_help_option(self, ctx: Any) -> TyperOption | None:
+        return _plain(super().get_help_option(ctx))
+
+
 app = typer.Typer(
-    no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False
+    cls=_Root,
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
 )
 
 for command in (
@@ -38,7 +61,7 @@ for command in (
     *(approvals.audit, doctor.doctor, memory.knowledge),
     *(service.status, service.ui, service.serve, service.worker, service.gateway, service.down),
 ):
-    app.command()(command)
+    app.command(cls=_Command)(command)
 app.add_typer(sessions.app, name="sessions")
 app.add_typer(memory.app, name="memory")
 app.add_typer(proposals.app, name="proposals")

@@ -9,6 +9,7 @@ from statistics import median
 
 import psutil
 
+from benchmarks.tasks import Task, timed_chunks
 from perdure.testing import Reply, call
 from tests.conftest import temporal_server
 from tests.fleet import Host
@@ -51,15 +52,16 @@ def actions(histories):
 
 
 def first_token_ms(agent, user):
-    """From the model's reply to the first text at a client of another process."""
-    replied_at, delays = [], []
-    agent.model.script = lambda _: (
-        replied_at.append(time.perf_counter()) or Reply("One two.", chunk_delay=0.05)
-    )
+    """From the model's sending it to its reaching the gateway's client."""
+    delays = []
     for _ in range(20):
-        for chunk in user.complete("Go.", "tokens", stream=True):
-            if chunk.choices[0].delta.content and len(delays) < len(replied_at):
-                delays.append(time.perf_counter() - replied_at[-1])
+        task = Task("task", "streamed", None)
+        agent.model.script = lambda request, task=task: Reply(
+            chunks=timed_chunks(task, request), chunk_delay=0.05
+        )
+        chunks = user.complete("Go.", "tokens", stream=True)
+        arrivals = [time.perf_counter() for chunk in chunks if chunk.choices[0].delta.content]
+        delays.append(arrivals[0] - task.first_token_sent_at)
     return median(delays) * 1000
 
 

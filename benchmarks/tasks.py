@@ -65,7 +65,7 @@ class Tasks:
             case "slow":
                 return Reply(ANSWER, delay=1)
             case "streamed":
-                return Reply(chunks=_timed_chunks(task, request), chunk_delay=0.05)
+                return Reply(chunks=timed_chunks(task, request), chunk_delay=0.05)
             case "read" if step <= STEPS:
                 return call(task.agent.read_tool, path=str(task.file(step)))
             case "shell" if step <= STEPS:
@@ -85,7 +85,7 @@ def _latest_prompt(request: Request) -> tuple[str | None, list[dict]]:
     return None, []
 
 
-def _timed_chunks(task: Task, request: Request) -> Iterator[dict]:
+def timed_chunks(task: Task, request: Request) -> Iterator[dict]:
     """The server takes each chunk just before it writes it, so the time noted is that of sending."""
 
     def chunk(delta: dict, finish_reason: str | None = None) -> dict:

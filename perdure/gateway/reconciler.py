@@ -58,6 +58,8 @@ class Reconciler:
                 if not await self._store.read(backlog.is_empty):
                     self.last_saw_work = time.monotonic()
                     await self._rouse(stalled_since)
+                else:
+                    self._signals.may_have_lost_some = False
             except UnavailableError as error:
                 self._seen_away.clear()
                 self.last_saw_work = time.monotonic()  # There may be some.

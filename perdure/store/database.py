@@ -1,10 +1,9 @@
-"""Connections and transactions. Only this module and `postings` tell SQLite from Postgres."""
+"""Transactions. Only this module, `engines` and `postings` tell SQLite from Postgres."""
 
 import asyncio
-import sqlite3
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -12,11 +11,11 @@ from queue import PriorityQueue
 from threading import Thread, get_ident
 from typing import TYPE_CHECKING, Any, Concatenate, NamedTuple, ParamSpec, Self, TypeVar
 
-from sqlalchemy import URL, Connection, Engine, create_engine, event, exc, make_url, select
-from sqlalchemy.engine.interfaces import DBAPIConnection
+from sqlalchemy import URL, Connection, exc, select
 
-from perdure.errors import SettingsError, UnavailableError
+from perdure.errors import UnavailableError
 from perdure.store import migrations, summons
+from perdure.store.engines import POSTGRES_CONNECTIONS, parse_url, postgres_engine, sqlite_engine
 from perdure.store.tables import installation
 from perdure.telemetry import metrics
 
@@ -26,15 +25,7 @@ if TYPE_CHECKING:
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_POSTGRES_CONNECTIONS = 8
-_PAUSE_SECONDS, _CALM_TRANSACTIONS, _MOST_PAUSES = 0.1, 2, 20
-_NOTICE_A_LOST_SERVER = {
-    "connect_timeout": "5",
-    "tcp_user_timeout": "30000",
-    "keepalives_idle": "15",
-    "keepalives_interval": "5",
-    "keepalives_count": "3",
-}
+_PAUSE_SECONDS, _CALM_TRANSACTIONS, _MOST_PAUSES = 0.1, 2, 10
 _SECONDS = {False: metrics.STORE_SECONDS.labels("read"), True: metrics.STORE_SECONDS.labels("write")}
 MIGRATION_LOCK = 0x70657264
 
@@ -69,7 +60,7 @@ class Store:
         self._kept: dict[int, Connection] = {}
         self._threads = [
             Thread(target=self._work_through_jobs, name="store", daemon=True)
-            for _ in range(1 if self._sqlite else _POSTGRES_CONNECTIONS)
+            for _ in range(1 if self._sqlite else POSTGRES_CONNECTIONS)
         ]
         for thread in self._threads:
             thread.start()
@@ -190,13 +181,18 @@ class Store:
             issued = summons.collect(db)
             return work(db), issued
 
-    def _connection(self) -> AbstractContextManager[Connection]:
+    @contextmanager
+    def _connection(self) -> Iterator[Connection]:
         """With SQLite a thread keeps its own, since a visit to the pool costs as much as a query."""
-        if not self._sqlite:
-            return self._engine.connect()
-        if (thread := get_ident()) not in self._kept:
-            self._kept[thread] = self._engine.connect()
-        return nullcontext(self._kept[thread])
+        db, may_be_kept = self._kept.pop(get_ident(), None) or self._engine.connect(), False
+        try:
+            yield db
+            may_be_kept = self._sqlite
+        finally:
+            if may_be_kept:
+                self._kept[get_ident()] = db
+            else:  # The pool rolls back what a failed commit has left open.
+                db.close()
 
     def _migrate(self, db: Connection) -> str:
         if not self._sqlite:
@@ -218,48 +214,3 @@ def _translated() -> Iterator[None]:
             raise
         cause = str(error.orig).splitlines()[0].rstrip(".")
         raise UnavailableError(f"The database is not available: {cause}.") from error
-
-
-def parse_url(database_url: str | None, default_file: Path) -> URL:
-    if database_url is None:
-        return URL.create("sqlite", database=str(default_file))
-    try:
-        url = make_url(database_url)
-    except (exc.ArgumentError, ValueError):
-        raise SettingsError("`database_url` is not a valid URL.") from None
-    if url.get_backend_name() == "sqlite":
-        return URL.create("sqlite", database=str(default_file.parent / Path(str(url.database)).expanduser()))
-    return url.set(drivername="postgresql+psycopg")
-
-
-def sqlite_engine(url: URL) -> Engine:
-    try:
-        Path(str(url.database)).touch(mode=0o600)  # SQLite gives its other files the same mode.
-    except OSError as error:
-        raise SettingsError(f"Cannot open the database {url.database}: {error.strerror}.") from None
-    engine = create_engine(url, hide_parameters=True, connect_args={"timeout": 30, "isolation_level": None})
-
-    @event.listens_for(engine, "connect")
-    def configure(connection: sqlite3.Connection, _: object) -> None:
-        # FULL on every commit: the store must never be behind Temporal, or an effect, after a power cut.
-        for pragma in ("journal_mode=WAL", "synchronous=FULL", "foreign_keys=ON", "secure_delete=ON"):
-            connection.execute(f"PRAGMA {pragma}")
-
-    return engine
-
-
-def postgres_engine(url: URL) -> Engine:
-    engine = create_engine(
-        url.update_query_dict({**_NOTICE_A_LOST_SERVER, **url.query}),
-        hide_parameters=True,
-        pool_size=_POSTGRES_CONNECTIONS,
-        pool_pre_ping=True,
-    )
-
-    @event.listens_for(engine, "connect")
-    def configure(connection: DBAPIConnection, _: object) -> None:
-        # A paused worker must not hold a turn's row for as long as it sleeps.
-        connection.cursor().execute("SET idle_in_transaction_session_timeout = '10s'")
-        connection.commit()
-
-    return engine

@@ -24,7 +24,8 @@ from sqlalchemy import URL, Boolean, Connection, Integer, Table, cast, exc, func
 
 from perdure.errors import PerdureError, UsageError
 from perdure.store import migrations
-from perdure.store.database import MIGRATION_LOCK, parse_url, postgres_engine, sqlite_engine
+from perdure.store.database import MIGRATION_LOCK
+from perdure.store.engines import parse_url, postgres_engine, sqlite_engine
 from perdure.store.tables import installation, metadata
 
 Row = tuple[Any, ...]

@@ -88,6 +88,7 @@ def main(label):
             Path(folder), PERDURE_DATABASE_URL=postgres.new_database(), PERDURE_SESSION_IDLE_SECONDS="2"
         ) as install,
     ):
+        install.home.rename_host("host")
         install.serve()
         for name in play_scenarios(install, postgres):
             wait_for(lambda name=name: install.runs(name)[-1].status != WorkflowExecutionStatus.RUNNING)

@@ -28,7 +28,8 @@ from perdure.temporal.signals import Signals
 logger = logging.getLogger(__name__)
 
 _INTERVAL_SECONDS = 2
-_CHECKS_A_ROUND = 20
+_CHECKS_A_ROUND: dict[type[Wake | EnsureRunning], int] = {Wake: 5, EnsureRunning: 20}
+"""A needless signal costs a workflow task, and a needless start next to nothing."""
 _TRUSTED_SECONDS = 3
 _LOOKS_TO_BE_SURE = 3
 _PURGE_SECONDS = 3600
@@ -85,7 +86,7 @@ class Reconciler:
             signals.may_have_lost_some = False
             return due
         chosen: list[Summons] = [each for each in due if isinstance(each, Deliver | Interrupt)]
-        for kind in (Wake, EnsureRunning):
+        for kind, most in _CHECKS_A_ROUND.items():
             by_age = sorted(
                 (
                     (signals.sent_at.get(s.session.id, 0), number)
@@ -93,7 +94,7 @@ class Reconciler:
                     if isinstance(s, kind)
                 )
             )
-            chosen += [due[number] for at, number in by_age[:_CHECKS_A_ROUND] if now - at > _TRUSTED_SECONDS]
+            chosen += [due[number] for at, number in by_age[:most] if now - at > _TRUSTED_SECONDS]
         return chosen
 
     async def _overdue(self, since: float) -> list[Summons]:

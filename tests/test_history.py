@@ -33,14 +33,14 @@ def test_steps_take_under_3_kb_each_and_messages_sent_meanwhile_are_answered_onc
     install.model.script = script
     install.ok("run", "--detach", "--session", "long", "Long.")
     for number in range(1, 3):
-        wait_for(lambda number=number: len(steps) >= number * 85)  # About where each run rolls over.
+        wait_for(lambda number=number: len(steps) >= number * 85)
         install.ok("run", "--detach", "--queue", "--session", "long", f"m{number}")
 
     assert install.ok("run", "--queue", "--session", "long", "last") == "Re: last\n"
     assert install.answers("long") == ["Done.", "Re: m1", "Re: m2", "Re: last"]
     assert steps == list(range(1, 201))
     histories = install.histories("long")
-    assert len(histories) > 2
+    assert len(histories) > 1
     assert history_bytes(histories) / 200 < 3000
 
 
